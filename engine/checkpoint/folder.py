@@ -1,0 +1,115 @@
+"""A run folder: its lock, its checkpoints, their aliases and their pruning. Rank 0 only."""
+
+import fcntl
+import json
+import re
+import shutil
+import uuid
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from engine import log
+from engine.checkpoint import store
+from engine.errors import UserError
+
+CONFIG, ALIASES = "config.json", ("first", "best", "last")
+
+
+def checkpoints(folder: Path) -> dict[int, Path]:
+    """By step, oldest first."""
+    named = (path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-(0|[1-9][0-9]*)", path.name))
+    return dict(sorted((int(path.name.partition("-")[2]), path) for path in named))
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """A run's settings, or {} where the folder holds no run."""
+    with suppress(OSError, ValueError):
+        config = json.loads((folder / CONFIG).read_bytes())
+        if isinstance(config, dict) and "run_id" in config:
+            return config
+    return {}
+
+
+def saved_settings(folder: Path) -> dict[str, Any]:
+    """The settings of the run that would be resumed here. An attempt that saved nothing binds nobody."""
+    return read_config(folder) if checkpoints(folder) or (folder / "last").exists() else {}
+
+
+def lock(folder: Path) -> IO[str]:
+    """Claim the folder until the returned file is closed. The system lifts the lock of a process that dies."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        taken = [path for path in (*(folder / n for n in (CONFIG, "metrics.jsonl", *ALIASES)),) if path.exists()]
+        if not read_config(folder) and (taken := taken + list(checkpoints(folder).values())):
+            raise UserError(f"{folder} holds {taken[0].name} but no zeroloop {CONFIG}: choose another --out")
+        file = (folder / ".lock").open("w")
+    except OSError as error:
+        raise UserError(f"--out {folder}: {error.strerror}") from None
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise UserError(f"another run is live in {folder}: stop it, or choose another --out") from None
+    except OSError as error:
+        log.warn(f"{folder} can't be locked ({error.strerror}): take care that only one run uses it")
+    store.recover(folder)
+    return file
+
+
+def newest_whole(folder: Path) -> Path | None:
+    """The checkpoint to resume from. Damaged ones after it are named and set aside, never deleted."""
+    run_id, damaged = read_config(folder).get("run_id"), []
+    aliases = [folder / name for name in reversed(ALIASES) if (folder / name).exists()]
+    for path in [*reversed(checkpoints(folder).values()), *aliases]:
+        try:
+            if store.verify(path).get("run_id") != run_id:
+                raise store.Damaged(f"{path} belongs to another run")
+        except store.Damaged as error:
+            log.warn(f"passing over {path.name}: {error}")
+            damaged.append(path)
+            continue
+        for broken in damaged:
+            broken.rename(folder / f"damaged-{broken.name}-{uuid.uuid4().hex[:6]}")
+        return path
+    if damaged:
+        raise UserError(f"{folder} has no whole checkpoint: restore one, or start again in another --out")
+    return None
+
+
+def _manifest(path: Path) -> dict[str, Any]:
+    with suppress(UserError):
+        return store.read_manifest(path)
+    return {}
+
+
+def find(folder: Path, step: int) -> list[Path]:
+    """The folders that claim to hold a step."""
+    paths = [folder / name for name in (f"checkpoint-{step}", *ALIASES)]
+    return [path for path in paths if _manifest(path).get("step") == step]
+
+
+def point(folder: Path, alias: str, step: int) -> None:
+    """Make `alias` a self-contained copy of a step's checkpoint."""
+    for source in find(folder, step)[:1]:
+        if (manifest := _manifest(source)) != _manifest(folder / alias):
+            theirs = _foreign(folder / alias)
+            with store.staged(folder / alias) as stage:
+                for path in (*theirs, *(source / name for name in (*manifest["files"], store.MANIFEST))):
+                    (shutil.copytree if path.is_dir() else store.link_or_copy)(path, stage / path.name)
+
+
+def _foreign(path: Path) -> list[Path]:
+    """What someone else has put into one of our checkpoints."""
+    ours = {*_manifest(path).get("files", ()), store.MANIFEST}
+    return [entry for entry in path.iterdir() if entry.name not in ours] if _manifest(path) else []
+
+
+def prune(folder: Path, keep: int, spare: Collection[int]) -> None:
+    """Remove all but the `keep` newest of this run's checkpoints and the steps in `spare`. 0 keeps all."""
+    run_id = read_config(folder)["run_id"]
+    ours = [(step, path) for step, path in checkpoints(folder).items() if _manifest(path).get("run_id") == run_id]
+    for step, path in ours[:-keep]:
+        if step not in spare and not path.is_symlink() and not _foreign(path):
+            shutil.rmtree(path.rename(folder / (store.STAGED + path.name)))  # never half a checkpoint under its name

@@ -1,0 +1,1 @@
+"""Files to rows: one reader for every recipe."""

@@ -1,0 +1,202 @@
+"""Checked rows in an SQLite file in the cache: made once per host, read by index, held by no rank."""
+
+import hashlib
+import json
+import os
+import sqlite3
+from array import array
+from collections.abc import Callable, Collection, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from engine import files, log
+from engine.data import containers
+from engine.data.values import BadRow, field_name
+from engine.errors import UserError
+
+import numpy as np
+
+SHOWN = 20  # bad rows that one message lists
+_ENCODE = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+_SCHEMA = """
+    PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
+    CREATE TABLE rows (body BLOB, place TEXT);
+    CREATE TABLE meta (facts TEXT, tags BLOB, keys BLOB);
+    CREATE TABLE watched (path TEXT PRIMARY KEY, stamp TEXT);
+    CREATE TABLE skipped (problem TEXT);
+    CREATE TABLE pictures (digest TEXT PRIMARY KEY, path TEXT, width INT, height INT);
+"""
+
+
+def encode(value: Any) -> bytes:
+    try:
+        return _ENCODE(value).encode()
+    except UnicodeEncodeError:
+        raise BadRow("the text is not valid UTF-8: save the file as UTF-8") from None
+
+
+class Builder:
+    """Takes a format's rows as they are read, and keeps account of the bad ones."""
+
+    def __init__(self, db: sqlite3.Connection, cfg: Any, split: str) -> None:
+        self.db, self.cfg, self.split = db, cfg, split
+        self.facts: dict[str, Any] = {"formats": [], "warnings": {}}  # whatever a format wants to find again
+        self.problems: list[str] = []
+        self.tags, self.keys, self.hash = array("B"), array("q"), hashlib.sha256()
+        self.columns = {}
+        for entry in cfg.columns:
+            ours, _, theirs = entry.partition("=")
+            if not ours or not theirs:
+                raise UserError(f"--columns takes OURS=YOURS, as in query=question, not {entry!r}")
+            self.columns[field_name(ours)] = field_name(theirs)
+
+    def watch(self, path: Any) -> None:
+        self.db.execute("INSERT OR IGNORE INTO watched VALUES (?, ?)", (os.path.abspath(path), files.stamp(path)))
+
+    def _renamed(self, record: Any) -> Any:
+        if isinstance(record, dict):
+            named = {field_name(key): value for key, value in record.items()}
+            if len(named) < len(record):
+                raise BadRow("two fields have the same name but for case or spacing")
+        elif isinstance(record, list):
+            named = {}
+        else:
+            raise record if isinstance(record, BadRow) else BadRow("a row must be an object with named fields")
+        if not self.columns:
+            return named or record
+        cells = list(named.values()) or record
+        lookup = {str(number): cell for number, cell in enumerate(cells, 1)} | named
+        mapped = {ours: lookup[theirs] for ours, theirs in self.columns.items() if theirs in lookup}
+        return {key: value for key, value in named.items() if key not in self.columns.values()} | mapped or record
+
+    def read(self, source: str, names: Collection[str], take: Callable[[Any, str], None]) -> None:
+        """Give each record of a file, with its place, to `take`, which may raise BadRow."""
+        if unknown := [ours for ours in self.columns if ours.rstrip("_0123456789") not in names and ours not in names]:
+            raise UserError(f"--columns {unknown[0]}=…: the name before = must be one of {', '.join(sorted(names))}")
+        for number, record in containers.records(source, {*names, *self.columns.values()}, self.split, self.watch):
+            place = f"{source}:{number}"
+            try:
+                take(self._renamed(record), place)
+            except BadRow as problem:
+                self.reject(place, problem)
+
+    def reject(self, place: str, problem: BadRow) -> None:
+        message = f"{place}: {problem}".encode(errors="replace").decode()
+        if self.cfg.skip_bad_rows:
+            self.db.execute("INSERT INTO skipped VALUES (?)", (message,))
+        else:
+            self.problems.append(message)
+            if len(self.problems) == SHOWN:
+                self.fail()
+
+    def fail(self) -> None:
+        if self.problems:
+            more = " and perhaps more" * (len(self.problems) == SHOWN)
+            raise UserError("\n  ".join(self.problems) + f"\nmend these rows{more}, or use --skip-bad-rows")
+
+    def warn(self, place: str, text: str) -> None:
+        """Note something that was read, though perhaps not as meant."""
+        self.facts["warnings"].setdefault(text, [place, 0])[1] += 1
+
+    def recognised(self, source: str, name: str) -> None:
+        if (entry := f"{source}: {name}") not in self.facts["formats"]:
+            self.facts["formats"].append(entry)
+
+    def add(self, row: Any, place: str, tags: int = 0, key: Any = None) -> None:
+        """Store a row. `tags` are bits to choose rows by; equal `key`s mark rows that two sets should not share."""
+        body = encode(row)
+        self.db.execute("INSERT INTO rows VALUES (?, ?)", (body, place))
+        self.hash.update(body)
+        self.tags.append(tags)
+        self.keys.frombytes(hashlib.blake2b(body if key is None else encode(key), digest_size=8).digest())
+
+
+class Rows(Sequence[Any]):
+    """An index that is open for reading."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.db = sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True, check_same_thread=False)
+        facts, tags, keys = self.db.execute("SELECT * FROM meta").fetchone()
+        self.facts, self.tags, self.keys = (
+            json.loads(facts),
+            np.frombuffer(tags, np.uint8),
+            np.frombuffer(keys, np.int64),
+        )
+        self.fingerprint: str = self.facts["fingerprint"]
+
+    def __len__(self) -> int:
+        return len(self.tags)
+
+    def _column(self, name: str, index: Any) -> Any:
+        return self.db.execute(f"SELECT {name} FROM rows WHERE rowid = ?", (range(len(self))[index] + 1,)).fetchone()[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        return json.loads(self._column("body", index))
+
+    def place(self, index: Any) -> str:
+        return self._column("place", index)
+
+    def report(self, name: str, counts: str) -> None:
+        """Say what was recognised, found and left out."""
+        log.say(f"{name}: {counts} ({'; '.join(self.facts['formats'])})")
+        for text, (place, count) in self.facts["warnings"].items():
+            log.warn(f"{place}: {text}" + f" (and {count - 1:,} more)" * (count > 1))
+        if skipped := [problem for (problem,) in self.db.execute("SELECT * FROM skipped")]:
+            listing = self.path.with_suffix(".skipped.txt")
+            if log.is_main():
+                files.write_text(listing, "\n".join(skipped) + "\n")
+            rest = [f"… all are listed in {listing}"] * (len(skipped) > SHOWN)
+            log.warn("\n  ".join([f"{name}: skipped {len(skipped):,} bad rows", *skipped[:SHOWN], *rest]))
+
+
+def _is_current(path: Path) -> bool:
+    try:
+        with closing(Rows(path).db) as db:
+            return all(files.stamp(file) == stamp for file, stamp in db.execute("SELECT * FROM watched"))
+    except sqlite3.Error:
+        return False
+
+
+def index(sources: Sequence[str], cfg: Any, split: str, fill: Callable[[Builder], None], *key: Any) -> Rows:
+    """The rows that `fill` adds, from the cache unless a file that it read, the reader's code or `key` has changed."""
+    code = [files.file_digest(p) for p in sorted({*Path(__file__).parent.glob("*.py"), *_beside(fill)})]
+    name = files.digest(os.getcwd(), sources, cfg.columns, cfg.skip_bad_rows, split, fill.__qualname__, code, key)
+    path = files.cache_dir("data") / f"{name[:32]}.sqlite"
+    if not _is_current(path):
+        with files.replacing(path) as scratch, closing(sqlite3.connect(scratch)) as db:
+            db.executescript(_SCHEMA)
+            fill(builder := Builder(db, cfg, split))
+            builder.fail()
+            if not builder.tags:
+                first = db.execute("SELECT * FROM skipped").fetchone()
+                raise UserError(
+                    f"{', '.join(sources)}: no rows" + (f" are left; the first: {first[0]}" if first else "")
+                )
+            facts = builder.facts | {"fingerprint": f"{len(builder.tags)} rows {builder.hash.hexdigest()[:16]}"}
+            db.execute("INSERT INTO meta VALUES (?, ?, ?)", (json.dumps(facts), builder.tags, builder.keys))
+            db.commit()
+    return Rows(path)
+
+
+def _beside(function: Any) -> list[Path]:
+    source = Path(function.__code__.co_filename)
+    return list(source.parent.glob("*.py")) if source.is_file() else []
+
+
+def named_sets(entries: Sequence[str]) -> dict[str, str]:
+    """`--dev [NAME=]PATH…` as paths by name. A lone unnamed set is `dev`; several take their files' names."""
+    sets: dict[str, str] = {}
+    for entry in entries:
+        name, _, path = ("", "", entry) if os.path.exists(entry) or "=" not in entry else entry.partition("=")
+        name = name or ("dev" if len(entries) == 1 else Path(path).name.split(".")[0])
+        if name in sets or "/" in name:
+            raise UserError(f"--dev {entry}: each set needs a name of its own, without a slash, as NAME=PATH")
+        sets[name] = path
+    return sets
+
+
+def warn_of_overlap(train: Rows, name: str, dev: Rows, what: str) -> None:
+    if shared := int(np.isin(dev.keys, train.keys).sum()):
+        log.warn(f"{shared:,} of the {len(dev):,} {what} of {name} are in the training data too")

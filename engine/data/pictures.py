@@ -1,0 +1,65 @@
+"""Pictures as people have them, from local paths only."""
+
+import functools
+import os
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from engine import files
+from engine.data.index import Builder, Rows
+from engine.data.values import BadRow
+from engine.errors import require
+
+import numpy as np
+
+MAX_PIXELS = 80_000_000
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+
+
+class Picture(NamedTuple):
+    digest: str  # of the file's content
+    path: str
+    width: int  # upright
+    height: int
+
+
+def load(path: str) -> Any:
+    """The picture upright and in RGB, with white behind what is transparent."""
+    pillow, operations = require("PIL.Image", "pictures"), require("PIL.ImageOps", "pictures")
+    with warnings.catch_warnings(action="ignore"), pillow.open(path, formats=FORMATS) as image:
+        if image.width * image.height > MAX_PIXELS or max(image.size) > 200 * min(image.size):
+            raise ValueError(f"{image.width}×{image.height} is over {MAX_PIXELS:,} pixels, or narrower than 1:200")
+        image = operations.exif_transpose(image)
+    if image.mode.startswith("I"):  # 16-bit grey, which a conversion would clip to white
+        image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+
+
+@functools.lru_cache(1 << 16)
+def _describe(path: str, stamp: str) -> Picture:
+    pillow = require("PIL.Image", "pictures")
+    try:
+        return Picture(files.file_digest(Path(path))[:32], path, *load(path).size)
+    except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
+        raise BadRow(f"the picture {path} can't be used: {getattr(error, 'strerror', None) or error}") from None
+
+
+def describe(path: str) -> Picture:
+    """Decode the whole file, so that a damaged one is found now."""
+    return _describe(path, files.stamp(path))
+
+
+def add(builder: Builder, name: str, folder: str) -> str:
+    """Check a row's picture, and return the digest by which the row refers to it."""
+    if "://" in name or name.startswith("data:"):
+        raise BadRow(f"the picture {name[:60]} is not a local path: download it first")
+    path = os.path.abspath(os.path.join(folder, name))
+    builder.watch(path)
+    picture = describe(path)
+    builder.db.execute("INSERT OR IGNORE INTO pictures VALUES (?, ?, ?, ?)", picture)
+    return picture.digest
+
+
+def find(rows: Rows, digest: str) -> Picture:
+    return Picture(*rows.db.execute("SELECT * FROM pictures WHERE digest = ?", (digest,)).fetchone())

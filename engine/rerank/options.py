@@ -1,0 +1,41 @@
+"""The flags that reranking adds to those of every training recipe."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from engine.config import JUDGES, NOT_NEGATIVE, POSITIVE, Options, flag
+from engine.errors import UserError
+from engine.lora import Lora
+from engine.rerank.evaluation import MEASURES, Metrics
+from engine.rerank.groups import Lookup
+from engine.rerank.losses import LOSSES
+from engine.rerank.scorers import Vision
+from engine.rerank.templates import Scoring
+
+LIST_SIZE = (lambda count: count in (0, 2, 3, 4, 5), "0, or 2 to 5")
+LossName = Literal["softmax", "bce", "ranknet", "lambdaloss", "listnet", "listmle", "mse", "margin-mse", "kl"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reranking(Vision, Scoring, Lora, Lookup, Options):
+    loss: LossName = flag("softmax", "mse, margin-mse and kl learn from a teacher's scores.")
+    label_weight: float = flag(0.0, "Add this much of the softmax loss on the labels to kl.", NOT_NEGATIVE)
+    temperature: float = flag(1.0, "Of kl.", POSITIVE)
+    group_size: int = flag(8, "Candidates drawn for each query and epoch.", POSITIVE)
+    listwise: int = flag(0, "Also train on prompts that list up to this many candidates.", LIST_SIZE)
+    score_listwise: int = flag(
+        0, "In evaluation, order this many of the best by a listwise prompt.", LIST_SIZE, free=JUDGES
+    )
+    metrics: tuple[str, ...] = flag(MEASURES, "Measures, as ir-measures names them.", (bool, "given"), free=JUDGES)
+    dev_queries: int | None = flag(None, "Evaluate on a fixed subset of this many queries.", POSITIVE, free=True)
+    dev_depth: int | None = flag(None, "Evaluate on each query's first so many candidates.", POSITIVE, free=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        Metrics(self.metrics)
+        if self.group_size < 2 and not (self.loss in LOSSES and LOSSES[self.loss].pointwise):
+            raise UserError(f"--loss {self.loss} compares candidates, so --group-size must be 2 or more")
+        if self.listwise and self.loss != "softmax":
+            raise UserError("--listwise trains by a softmax over the numbers, so it needs --loss softmax")
+        if (self.label_weight or self.temperature != 1) and self.loss != "kl":
+            raise UserError("--label-weight and --temperature belong to --loss kl")

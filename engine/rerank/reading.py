@@ -1,0 +1,244 @@
+"""Drafts into indexed groups: pairs are joined by query, and ids are looked up in a corpus. All of it on disk."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from engine.data import pictures
+from engine.data.index import Builder, encode
+from engine.data.values import BadRow, as_id, as_number, as_text, first_key, shown
+from engine.errors import UserError
+from engine.rerank import formats
+from engine.rerank.formats import Draft, Entry
+
+HAS_POSITIVE, HAS_NEGATIVE, HAS_GRADES, HAS_TEACHER, HAS_PICTURE, HAS_PAIR = (1 << bit for bit in range(6))
+_SCHEMA = """
+    CREATE TEMP TABLE pool (kind TEXT, id TEXT, body BLOB, folder TEXT, PRIMARY KEY (kind, id));
+    CREATE TEMP TABLE partial (query BLOB, body BLOB, place TEXT);
+    CREATE TEMP TABLE judged (query TEXT, doc TEXT, grade REAL, place TEXT, PRIMARY KEY (query, doc));
+    CREATE TEMP TABLE ranked (query TEXT, doc TEXT, score REAL, place TEXT, PRIMARY KEY (query, doc));
+"""
+
+
+def beir_files(source: str, split: str) -> tuple[str, dict[str, list[str]]]:
+    """The qrels that a BEIR folder, or a file in its qrels/, stands for, and its corpus and queries."""
+    path = Path(source)
+    root = path if path.is_dir() else path.absolute().parent.parent
+    found = {kind: sorted(map(str, root.glob(f"{kind}.*")))[:1] for kind in ("corpus", "queries")}
+    if (
+        not all(found.values())
+        or not (root / "qrels").is_dir()
+        or (path.is_file() and path.absolute().parent.name != "qrels")
+    ):
+        return source, {}
+    if path.is_dir():
+        wanted = {"train": "train", "dev": "dev", "score": "test"}[split]
+        if not (qrels := sorted(root.glob(f"qrels/{wanted}.*"))):
+            have = ", ".join(str(file) for file in sorted(root.glob("qrels/*")))
+            raise UserError(f"{source} has no qrels/{wanted}.tsv: name one of {have}")
+        source = str(qrels[0])
+    return source, found
+
+
+class Reader:
+    """Fills one index. `builder.split` is train, dev or score."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder, self.db, self.cfg = builder, builder.db, builder.cfg
+        self.db.executescript(_SCHEMA)
+        self.facts = builder.facts
+        self.facts |= {"pairs": 0, "positives": 0, "top_grade": 0.0, "most_pictures": [0, ""]}
+        self.pooled: set[str] = set()
+        self.instructions: dict[tuple[str, ...], str] = {}
+
+    def read(self, sources: Sequence[str]) -> None:
+        located = [beir_files(source, self.builder.split) for source in sources]
+        for kind in ("corpus", "queries"):
+            for source in (*getattr(self.cfg, kind), *(file for _, found in located for file in found.get(kind, ()))):
+                self.read_pool(kind, source)
+        if self.cfg.instructions:
+            self.builder.read(
+                self.cfg.instructions, {"query_modality", "cand_modality", "dataset_id"}, self._instruction
+            )
+        for source, _ in located:
+            self._read_rows(source)
+        for source in self.cfg.run:
+            self._read_rows(source, only_runs=True)
+        for place, draft in itertools.chain(self._joined_pairs(), self._judged_queries()):
+            try:
+                self._add(draft, place)
+            except BadRow as problem:
+                self.builder.reject(place, problem)
+
+    def read_pool(self, kind: str, source: str) -> None:
+        """A corpus or a list of queries, by id."""
+
+        def take(record: Any, place: str) -> None:
+            if isinstance(record, list):
+                record = dict(zip(("id", "text", "title"), record, strict=False))
+            item = formats.entry(record, "the text", may_be_empty=kind == "corpus")
+            if item.id is None or not (
+                item.text or item.images or first_key(record, ("text", "txt", *formats.DOCUMENT))
+            ):
+                raise BadRow(f"no id and text among the fields {shown(list(record))}: name them with --columns")
+            body = encode(item)
+            if not self.db.execute(
+                "INSERT OR IGNORE INTO pool VALUES (?, ?, ?, ?)", (kind, item.id, body, folder)
+            ).rowcount:
+                if self._pooled(kind, item.id)[0] != body:
+                    raise BadRow(f"the id {item.id} is already that of another text")
+
+        folder = formats.picture_folder(source, self.cfg.image_root)
+        if os.path.abspath(source) + kind not in self.pooled:
+            self.pooled.add(os.path.abspath(source) + kind)
+            self.builder.read(source, formats.NAMES, take)
+
+    def _pooled(self, kind: str, key: str | None) -> Any:
+        return self.db.execute("SELECT body, folder FROM pool WHERE kind = ? AND id = ?", (kind, key)).fetchone()
+
+    def _instruction(self, record: Any, place: str) -> None:
+        if not isinstance(record, dict) or not {"dataset_id", "query_modality", "cand_modality"} <= set(record):
+            raise BadRow("M-BEIR's instructions have query_modality, cand_modality, dataset_id and prompt_1")
+        key = tuple(as_id(record[name], name) for name in ("dataset_id", "query_modality", "cand_modality"))
+        self.instructions[key] = as_text(record.get("prompt_1"), "prompt_1")
+
+    def _read_rows(self, source: str, only_runs: bool = False) -> None:
+        folder, columns = formats.picture_folder(source, self.cfg.image_root), []
+
+        def take(record: Any, place: str) -> None:
+            if headless := isinstance(record, list):
+                columns[:] = columns or formats.name_columns(record)
+                if len(record) != len(columns):
+                    raise BadRow(f"{len(record)} values, where the first row has {len(columns)}")
+                record = dict(zip(columns, record, strict=True))
+            if only_runs and "run_score" not in record:
+                raise UserError(f"--run {source} is no TREC run: its lines are QUERY Q0 DOCUMENT RANK SCORE TAG")
+            if first_key(record, formats.DOCUMENT_ID) and not first_key(record, (*formats.DOCUMENT, "image")):
+                return self._judgement(record, source, place)
+            draft = formats.draft(record, needs_label=self.builder.split != "score")
+            triples = headless and len(draft.docs) == 2
+            self.builder.recognised(source, "MS MARCO triples" if triples else draft.format)
+            if draft.warning:
+                self.builder.warn(place, draft.warning)
+            self._resolve(draft, folder)
+            if draft.partial:
+                _check_sides(draft)
+                key = encode([draft.query, draft.instruction])
+                self.db.execute("INSERT INTO partial VALUES (?, ?, ?)", (key, encode(vars(draft)), place))
+            else:
+                self._add(draft, place)
+
+        self.builder.read(source, formats.NAMES, take)
+
+    def _judgement(self, record: dict[str, Any], source: str, place: str) -> None:
+        query, doc = (as_id(record.get(first_key(record, k)), k[0]) for k in (formats.QUERY_ID, formats.DOCUMENT_ID))  # type: ignore[arg-type]
+        key = first_key(record, ("run_score", *formats.LABEL)) or "relevance"
+        table, value = "ranked" if key == "run_score" else "judged", as_number(record.get(key), key)
+        self.builder.recognised(source, "a TREC run" if table == "ranked" else "qrels")
+        encode([query, doc])
+        if not self.db.execute(
+            f"INSERT OR IGNORE INTO {table} VALUES (?, ?, ?, ?)", (query, doc, value, place)
+        ).rowcount:
+            before = self.db.execute(f"SELECT * FROM {table} WHERE query = ? AND doc = ?", (query, doc)).fetchone()
+            if before[2] != value:
+                raise BadRow(f"query {query} and document {doc} have another value at {before[3]}")
+
+    def _resolve(self, draft: Draft, folder: str) -> None:
+        """Look ids up, and put checked pictures' digests in place of their paths."""
+
+        def resolved(item: Entry, kind: str) -> Entry:
+            home = folder
+            if item.text is None:
+                if not (found := self._pooled(kind, item.id)):
+                    raise BadRow(f"the id {item.id} is not in the {kind}: give --{kind} the file that has it")
+                item, home = Entry(*json.loads(found[0])), found[1]
+            if not item.images:
+                return item
+            return item._replace(images=tuple(pictures.add(self.builder, name, home) for name in item.images))
+
+        draft.query, draft.docs = resolved(draft.query, "queries"), [resolved(doc, "corpus") for doc in draft.docs]
+        if draft.modality and self.instructions:
+            modality = ",".join(["image"] * bool(draft.docs[0].images) + ["text"] * bool(draft.docs[0].text))
+            key = (str(draft.query.id).partition(":")[0], draft.modality, modality)
+            if key not in self.instructions:
+                raise BadRow(f"--instructions has none for dataset, query and candidate modality {key}")
+            draft.instruction = self.instructions[key]
+
+    def _joined_pairs(self) -> Iterator[tuple[str, Draft]]:
+        rows = self.db.execute(
+            "SELECT min(rowid) OVER (PARTITION BY query) AS first, place, body FROM partial ORDER BY first, rowid"
+        )
+        for _, members in itertools.groupby(rows, key=lambda row: row[0]):
+            places, parts = zip(*((place, Draft(**json.loads(body))) for _, place, body in members), strict=True)
+            candidates: dict[Any, tuple[Entry, float, float | None]] = {}
+            for part in parts:
+                for doc, label, score in zip(
+                    part.docs, part.labels, part.teacher or itertools.repeat(None), strict=False
+                ):
+                    # Triplets repeat their positive. Labelled pairs stay as they are, repeats and all.
+                    key = len(candidates) if "labelled" in part.format else (encode(doc), label)
+                    candidates.setdefault(key, (Entry(*doc), label, score))
+            docs, labels, teacher = map(list, zip(*candidates.values(), strict=True))
+            first = parts[0]
+            scores = None if None in teacher else teacher
+            yield places[0], Draft(first.format, Entry(*first.query), docs, labels, scores, first.instruction)
+
+    def _judged_queries(self) -> Iterator[tuple[str, Draft]]:
+        """With a run, its documents are the candidates; without one, the judged documents are."""
+        has_run, split = self.db.execute("SELECT 1 FROM ranked").fetchone(), self.builder.split
+        # Scoring takes a run's unjudged queries too, so that what it writes does not depend on the labels.
+        tables = ("ranked", "judged") if split == "score" else ("judged",)
+        listed = (
+            self.db.execute(f"SELECT query, place, min(rowid) FROM {t} GROUP BY query ORDER BY 3") for t in tables
+        )
+        seen = set()
+        for query, place, _ in itertools.chain.from_iterable(listed):
+            if query in seen:
+                continue
+            seen.add(query)
+            grades = dict(self.db.execute("SELECT doc, grade FROM judged WHERE query = ? ORDER BY rowid", (query,)))
+            scores = dict(
+                self.db.execute("SELECT doc, score FROM ranked WHERE query = ? ORDER BY score DESC, rowid", (query,))
+            )
+            ids = list(scores if has_run else grades)
+            missed = [doc for doc, grade in grades.items() if has_run and grade > 0 and doc not in scores]
+            if split == "train":  # a positive teaches as much, whether the retriever found it or not
+                ids, missed, scores = ids + [doc for doc in missed if self._pooled("corpus", doc)], [], {}
+            docs, labels = [Entry(None, (), doc) for doc in ids], [grades.get(doc, 0.0) for doc in ids]
+            draft = Draft("qrels", Entry(None, (), query), docs, labels, retriever=list(scores.values()) or None)
+            draft.missed = [grades[doc] for doc in missed]
+            try:
+                self._resolve(draft, "")
+            except BadRow as problem:
+                self.builder.reject(place, problem)
+            else:
+                yield place, draft
+
+    def _add(self, draft: Draft, place: str) -> None:
+        if draft.format not in ("qrels", "labelled pairs"):  # where two ids, or two judgements, may share a text
+            _check_sides(draft)
+        labels = [max(label, 0.0) for label in draft.labels]
+        positives, top = len(labels) - labels.count(0.0), max(labels, default=0.0)
+        shown_together = len(draft.query.images) + max((len(doc.images) for doc in draft.docs), default=0)
+        tags = HAS_POSITIVE * (positives > 0) + HAS_NEGATIVE * (positives < len(labels)) + HAS_PAIR * (len(labels) > 1)
+        tags += (
+            HAS_GRADES * (len(set(labels)) > 1) + HAS_TEACHER * bool(draft.teacher) + HAS_PICTURE * (shown_together > 0)
+        )
+        row = [draft.query, draft.docs, labels, draft.teacher, draft.instruction, draft.retriever, draft.missed]
+        self.builder.add(row, place, tags, draft.query[:2])
+        self.facts["pairs"] += len(labels)
+        self.facts["positives"] += positives
+        self.facts["top_grade"] = max(self.facts["top_grade"], top)
+        if shown_together > self.facts["most_pictures"][0]:
+            self.facts["most_pictures"] = [shown_together, place]
+
+
+def _check_sides(draft: Draft) -> None:
+    pairs = [
+        ((doc.text, tuple(doc.images), doc.id), label > 0) for doc, label in zip(draft.docs, draft.labels, strict=True)
+    ]
+    if both := {doc for doc, positive in pairs if positive} & {doc for doc, positive in pairs if not positive}:
+        raise BadRow(f"one document is both positive and negative: {shown(both.pop()[0])}")

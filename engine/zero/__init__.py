@@ -1,0 +1,20 @@
+"""The only code that touches DeepSpeed's private attributes."""
+
+from engine.zero.optimizer import KINDS, adopt, counters, optimizer_shards, outcome, publish_masters, set_counters
+from engine.zero.weights import Shard, fetch_by_layer, shape, skip_compiled_ops, weight_shard, whole
+
+__all__ = [
+    "KINDS",
+    "Shard",
+    "adopt",
+    "counters",
+    "fetch_by_layer",
+    "optimizer_shards",
+    "outcome",
+    "publish_masters",
+    "set_counters",
+    "shape",
+    "skip_compiled_ops",
+    "weight_shard",
+    "whole",
+]
