@@ -64,6 +64,13 @@ class Progress:
             say(", ".join(filter(None, [f"{self.label} {self.done}/{self.total}", note, f"{left} left"])))
             self.printed = now
 
+    def restart_clock(self) -> None:
+        """What came before the first unit of work says nothing about the time left."""
+        if self.done == self.start:
+            self.began = time.monotonic()
+            if self.bar is not None:
+                self.bar.start_t = time.time()
+
     def close(self) -> None:
         if self.bar is not None:
             self.bar.close()

@@ -201,6 +201,11 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         del vars(owner)[name]
 
 
+def base(model: Any) -> Any:
+    """The transformers model, with any adapter's layers in place."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def active(module: Any) -> Any:
     """The copy that trains, where PEFT has wrapped a module to save it."""
     return module.modules_to_save[module.active_adapters[0]] if hasattr(module, "original_module") else module

@@ -82,3 +82,13 @@ class Tokenizer:
         """The special tokens that a stock call puts before a text."""
         tokens = [token for token, _ in self.frame(1)]
         return "".join(self._markup.id_to_token(token) for token in tokens[: tokens.index(None)])
+
+
+def cut_longest(texts: list[list[int]], count: int) -> int:
+    """Take up to `count` tokens off the ends of the longest texts, and return how many went."""
+    before = sum(map(len, texts))
+    room = max(0, before - max(count, 0))
+    for at, ids in enumerate(sorted(texts, key=len)):
+        del ids[room // (len(texts) - at) :]
+        room -= len(ids)
+    return before - sum(map(len, texts))

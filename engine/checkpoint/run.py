@@ -215,6 +215,7 @@ class Run:
         self._write(metrics)
         log.say(f"step {self.at.step}: " + ", ".join(f"{key} {value:.4f}" for key, value in metrics.items()))
         self.ticked = time.monotonic()
+        self.progress.restart_clock()
 
     def save_if_due(self) -> None:
         """Save where a checkpoint is due, and then stop if any rank was asked to."""

@@ -138,6 +138,12 @@ class Rows(Sequence[Any]):
     def place(self, index: Any) -> str:
         return self._column("place", index)
 
+    def refuse_overwriting(self, path: str) -> None:
+        if os.path.realpath(path) in {
+            os.path.realpath(file) for (file,) in self.db.execute("SELECT path FROM watched")
+        }:
+            raise UserError(f"{path} is one of the input files: write to another")
+
     def report(self, name: str, counts: str) -> None:
         """Say what was recognised, found and left out."""
         log.say(f"{name}: {counts} ({'; '.join(self.facts['formats'])})")

@@ -1,0 +1,1 @@
+"""Prompt tuning: its tables, its three kinds of prompt, and its metrics."""

@@ -94,13 +94,12 @@ class Metrics:
             raise UserError("the model gives scores that are not finite: lower --lr, or use --precision fp32")
         self.ranked |= len(scores) > 1
         self.varied |= len(scores) > 1 and max(scores) - min(scores) > 1e-5
-        grades = [*group.labels, *group.missed]
+        grades = group.grades
         if not any(grades):
             self.counts["without_positive"] += 1
             return
         self.counts.update(queries=1, with_ties=int(len(set(scores)) < len(scores)), missed_positives=len(group.missed))
-        scale = 1 if all(float(grade).is_integer() for grade in grades) else 100  # trec_eval takes whole grades
-        qrels = {str(at): math.ceil(round(grade * scale, 6)) for at, grade in enumerate(grades)}
+        qrels = {str(at): grade for at, grade in enumerate(grades)}
         order = sorted(range(len(scores)), key=lambda at: (-scores[at], grades[at]))
         if order:
             run = {str(at): -float(rank) for rank, at in enumerate(order)}

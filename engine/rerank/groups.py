@@ -1,5 +1,7 @@
 """The one type that every reranking format becomes, and the training and dev sets that are made of it."""
 
+import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -48,6 +50,13 @@ class Group:
     missed: Sequence[float] = ()  # grades of positives that aren't among the candidates
     listed: Sequence[int] = ()  # candidates that also go into one listwise prompt, in that order
 
+    @property
+    def grades(self) -> list[int]:
+        """The labels and then the missed ones, as trec_eval takes them: whole, or else in hundredths."""
+        labels = [*self.labels, *self.missed]
+        scale = 1 if all(float(label).is_integer() for label in labels) else 100
+        return [math.ceil(round(label * scale, 6)) for label in labels]
+
     def take(self, places: Sequence[int]) -> "Group":
         """Only these candidates. The positives among the rest count as missed."""
 
@@ -95,6 +104,27 @@ def read(sources: Sequence[str], cfg: Any, world: World, name: str, split: str) 
     shown = np.count_nonzero(rows.tags & reading.HAS_PICTURE)
     rows.report(name, counts + f", {shown:,} queries with pictures" * bool(shown))
     return rows
+
+
+class _Corpus(Groups):
+    def __getitem__(self, at: Any) -> Any:
+        return Item(*self.rows[at])
+
+
+def read_corpus(sources: Sequence[str], cfg: Any, world: World) -> Sequence[Any]:
+    """A corpus's texts, as Items by index."""
+
+    def fill(builder: index.Builder) -> None:
+        reader = reading.Reader(builder)
+        for source in sources:
+            reader.read_pool("corpus", source)
+        for (body,) in builder.db.execute("SELECT body FROM pool ORDER BY rowid"):
+            text, images, name = json.loads(body)
+            if images:
+                raise UserError("BM25 can't rank a corpus with pictures: give a retriever's ranking as --run")
+            builder.add([text, [], name], "")
+
+    return _Corpus(world.host_first(lambda: index.index(sources, cfg, "train", fill)))
 
 
 def _usable(rows: index.Rows, needs: int, loss: str) -> Groups:

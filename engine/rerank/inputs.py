@@ -14,6 +14,7 @@ from engine.packing import Packer, Tokens
 from engine.rerank import vision
 from engine.rerank.groups import Group, Groups, Item
 from engine.rerank.templates import FIELD, Spec, is_decoder
+from engine.text import cut_longest
 
 import numpy as np
 
@@ -123,7 +124,7 @@ class InputBuilder:
                 del ids[self.query_cap if name == "query" else self.spec.max_length // 2 :]
         over = sum(len(ids) for _, ids in runs) - self.spec.max_length
         for wanted in (str.isdigit, "query".__eq__, "instruction".__eq__) if over > 0 else ():
-            over -= _cut([ids for name, ids in runs if name and wanted(name)], over)
+            over -= cut_longest([ids for name, ids in runs if name and wanted(name)], over)
         if over > 0:
             raise UserError(f"the template and pictures are {over} tokens over --max-length {self.spec.max_length}")
         row = np.array([token for _, ids in runs for token in ids], dtype=np.int64)
@@ -178,13 +179,3 @@ class InputBuilder:
 
 def _pictures(group: Group, docs: list[Item]) -> list[Any]:
     return [picture for item in (group.query, *docs) for picture in item.pictures]
-
-
-def _cut(texts: list[list[int]], count: int) -> int:
-    """Take up to `count` tokens off the ends of the longest texts, and return how many went."""
-    before = sum(map(len, texts))
-    room = max(0, before - max(count, 0))
-    for at, ids in enumerate(sorted(texts, key=len)):
-        del ids[room // (len(texts) - at) :]
-        room -= len(ids)
-    return before - sum(map(len, texts))

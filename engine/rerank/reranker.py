@@ -1,13 +1,13 @@
 """A checkpoint, an export or a stock model, loaded for scoring."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from engine import distributed, log, lora, models
 from engine.checkpoint import store
-from engine.config import Options, choose_precision
+from engine.config import Device, Model, Options, choose_precision
 from engine.data import pictures
 from engine.data.values import BadRow
 from engine.errors import UserError
@@ -56,6 +56,11 @@ class Reranker:
             raise UserError(f"--model {model} has no trained {loaded.new_modules[0]}: its scores would be random")
         loaded = lora.attach(loaded, cfg, adapter).to(world.device).requires_grad_(False)
         self.scorer = scorers.wrap(loaded, self.builder, cfg).eval()
+
+    @classmethod
+    def from_flags(cls, model: str, cfg: Any, world: distributed.World) -> "Reranker":
+        names = {spec.name for group in (templates.Scoring, Device, Model) for spec in fields(group)} - {"model"}
+        return cls(model, world, **{name: getattr(cfg, name) for name in names})
 
     def score(
         self, query: Any, documents: Sequence[Any], instruction: str | None = None, listwise: int = 0

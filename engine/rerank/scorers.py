@@ -88,7 +88,7 @@ class _Scorer(nn.Module):
 
     @property
     def base(self) -> Any:
-        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        return models.base(self.model)
 
     def collate(self, batch: MicroBatch) -> dict[str, Any]:
         """The arguments of `forward`."""

@@ -1,0 +1,1 @@
+"""Supervised fine-tuning: chat formats, the loss mask, and a loss that never holds sequence × vocabulary logits."""

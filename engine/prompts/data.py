@@ -1,0 +1,143 @@
+"""Tables of one or two texts with a label or a target, and their token ids."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from engine import files, log
+from engine.batches import Piece
+from engine.data import index, stdlib
+from engine.data.values import BadRow, as_id, as_text, first_key, is_number, shown
+from engine.distributed import World
+from engine.errors import UserError
+from engine.models import Source
+from engine.text import cut_longest
+
+TEXT = ("text", "sentence", "text1", "sentence1", "premise", "question1", "question", "source", "input")
+SECOND = ("text2", "sentence2", "hypothesis", "question2", "sentence")
+LABEL, TARGET = ("label", "category", "class", "intent", "labels"), ("target", "output", "answer", "summary")
+MOST_CLASSES = 1000
+
+
+def _label(value: Any) -> str:
+    """1, 1.0 and "1" are one class, and so are true and TRUE."""
+    text = as_id(str(value) if isinstance(value, bool) else value, "the label")
+    if text.lower() in ("true", "false"):
+        return text.lower()
+    return f"{float(text.replace(',', '.')):.15g}" if is_number(text) and "." in text.replace(",", ".") else text
+
+
+def _convert(record: Any) -> dict[str, Any]:
+    if isinstance(record, list):
+        if len(record) not in (2, 3) or (is_number(record[0]) and not is_number(record[-1])):
+            raise BadRow("can't tell what the columns are: add a header, or --columns text=2 label=1")
+        record = dict(zip(("text", "text2", "label") if len(record) == 3 else ("text", "label"), record, strict=True))
+    first = "question" if "question" in record and "text" not in record else first_key(record, TEXT)
+    second, answer = first_key(record, [key for key in SECOND if key != first]), first_key(record, LABEL + TARGET)
+    if first is None or answer is None:
+        raise BadRow(f"no text and label among the fields {shown(list(record))}: name them with --columns text=FIELD …")
+    texts = [as_text(record[key], key) for key in (first, second) if key]
+    return {"texts": texts} | (
+        {"label": _label(record[answer])} if answer in LABEL else {"target": as_text(record[answer], answer)}
+    )
+
+
+def read(sources: Sequence[str], cfg: Any, world: World, name: str, train: index.Rows | None = None) -> index.Rows:
+    """A dev set is read against `train`, whose classes are all that it may have."""
+    known = train.facts["classes"] if train is not None else None
+
+    def fill(builder: index.Builder) -> None:
+        classes, kinds = set(), [] if known is None else ["label" if known else "target"]
+
+        def take(record: Any, place: str) -> None:
+            row = _convert(record)
+            kinds[:] = kinds or ["label" if "label" in row else "target"]
+            if kinds[0] not in row:
+                raise BadRow(f"the other rows have a {kinds[0]}, and this one does not")
+            if known and row["label"] not in known:
+                raise BadRow(f"the label {row['label']!r} is not in the training data")
+            classes.update([row["label"]] if "label" in row else [])
+            if len(classes) > MOST_CLASSES:
+                raise UserError(f"{place}: over {MOST_CLASSES} labels; if they are texts, use --columns target=FIELD")
+            builder.recognised(
+                place.rpartition(":")[0], f"{'two texts' if row['texts'][1:] else 'a text'} and a {kinds[0]}"
+            )
+            builder.add(row, place, key=row["texts"])
+
+        for source in sources:
+            builder.read(source, {*TEXT, *SECOND, *LABEL, *TARGET}, take)
+        builder.facts["classes"] = sorted(classes, key=float if all(c.lstrip("-").isdigit() for c in classes) else None)
+
+    rows = world.host_first(lambda: index.index(sources, cfg, "dev" if train else "train", fill, known))
+    classes = rows.facts["classes"]
+    rows.report(name, f"{len(rows):,} examples" + f", {len(classes)} classes" * bool(classes))
+    return rows
+
+
+def load(cfg: Any, world: World) -> tuple[index.Rows, dict[str, index.Rows]]:
+    """The training set and the dev sets; without `--train`, whether a docstring is a class's or a function's."""
+    if not cfg.train:
+        default = world.host_first(lambda: stdlib.embedded(stdlib.class_or_function, {"train": 800, "dev": 200}))
+        cfg = replace(cfg, train=default["train"], dev=cfg.dev or default["dev"])
+    train = read(cfg.train, cfg, world, "train")
+    dev = {name: read([path], cfg, world, name, train) for name, path in index.named_sets(cfg.dev).items()}
+    for name, rows in dev.items():
+        index.warn_of_overlap(train, name, rows, "examples")
+    return train, dev
+
+
+class Encoder:
+    """A piece's data is (ids, type ids, answer): a class's number for an encoder, else the target's ids."""
+
+    def __init__(self, source: Source, classes: list[str], cfg: Any) -> None:
+        self.tokenizer, self.classes, self.to_text = source.tokenizer, classes, source.config.is_encoder_decoder
+        self.n_tokens, self.max_target = 0 if cfg.full else cfg.n_tokens, cfg.max_target_length
+        self.max_length = source.max_length(cfg.max_length, 512)
+        self.frames = {count: self.tokenizer.frame(count) for count in (1, 2)}
+        if self.max_length - self.n_tokens <= len(self.frames[2]):
+            raise UserError(f"--n-tokens {cfg.n_tokens} leaves no room for text within --max-length {self.max_length}")
+        if not self.to_text and (cfg.label_words or not classes):
+            raise UserError(f"--model {source.name} only classifies: targets and --label-words need T5 or BART")
+        if len(classes) == 1:
+            raise UserError(f"every training row has the label {classes[0]!r}")
+        named = dict(word.split("=", 1) for word in cfg.label_words if "=" in word)
+        self.words = [named.get(label) for label in classes] if named else list(cfg.label_words) or classes
+        if len(self.words) != len(classes) or None in self.words:
+            raise UserError(
+                f"--label-words needs a word, or LABEL=WORD, for each of {', '.join(classes) or 'no classes'}"
+            )
+        self.word_ids = [self._framed([word], self.max_target)[0] for word in self.words] if self.to_text else []
+        if len({tuple(ids) for ids in self.word_ids}) < len(self.word_ids):
+            raise UserError("two classes have the same tokens: give them other --label-words")
+        self.settings = {"task": "prompt", "classes": classes, "label_words": self.words, "max_length": self.max_length}
+        self.fingerprint = files.digest(self.settings)[:16]
+
+    def save(self, folder: Path) -> None:
+        (folder / "zeroloop.json").write_text(files.to_json(self.settings))
+
+    def _framed(self, texts: list[Any], limit: int) -> tuple[list[int], list[int], int]:
+        frame, parts = self.frames[len(texts)], [self.tokenizer.text(text) for text in texts]
+        removed = cut_longest(parts, sum(map(len, parts)) + len(frame) - len(texts) - limit)
+        runs = [(parts.pop(0) if token is None else [token], kind) for token, kind in frame]
+        return [token for ids, _ in runs for token in ids], [kind for ids, kind in runs for _ in ids], removed
+
+    def cost(self, row: dict[str, Any]) -> float:
+        return min(self.n_tokens + sum(map(len, row["texts"])) / 4, self.max_length)
+
+    def encode(self, row: dict[str, Any]) -> list[Piece]:
+        ids, types, removed = self._framed(row["texts"], self.max_length - self.n_tokens)
+        if "label" in row:
+            number = self.classes.index(row["label"])
+            answer = self.word_ids[number] if self.to_text else [number]
+        else:
+            answer, _, more = self._framed([row["target"]], self.max_target)
+            removed += more
+        counts = {"tokens": len(ids) + self.n_tokens, "rows cut": int(removed > 0), "tokens cut": removed}
+        return [Piece((ids, types, answer), (1, len(ids) + self.n_tokens), len(answer), counts=counts)]
+
+    def show(self, row: dict[str, Any]) -> None:
+        (ids, _, answer), decode = self.encode(row)[0].data, self.tokenizer.stock.decode
+        log.say(
+            f"\nthe first example:\n{decode(ids)}\n\nits answer: {decode(answer) if self.to_text else row['label']}"
+        )

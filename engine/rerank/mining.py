@@ -1,0 +1,81 @@
+"""First-stage rankings over a corpus, and the rows that are made of them."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from engine.errors import require
+from engine.rerank import reading
+from engine.rerank.groups import Group, Groups, Item
+
+import numpy as np
+
+
+class Bm25:
+    """Ranks a corpus's texts for a query."""
+
+    def __init__(self, corpus: Sequence[Item]) -> None:
+        bm25s = require("bm25s", "mine")
+        self.corpus, self.index = corpus, bm25s.BM25()
+        self.words = functools.partial(bm25s.tokenize, show_progress=False)
+        self.index.index(self.words(item.text for item in corpus), show_progress=False)
+
+    def __call__(self, group: Group, depth: int) -> Group:
+        """The group with the best `depth` documents as its candidates, labelled by what it knew."""
+        words = self.words([group.query.text], return_ids=False)[0]
+        scores = self.index.get_scores(words) if words else np.zeros(len(self.corpus))
+        best = np.argpartition(-scores, min(depth, len(scores)) - 1)[:depth]
+        best = best[np.lexsort((best, -scores[best]))]
+        known = {identity(doc): label for doc, label in zip(group.docs, group.labels, strict=True)}
+        docs = [self.corpus[at] for at in best]
+        found = set(map(identity, docs))
+        missed = [label for key, label in known.items() if label > 0 and key not in found]
+        labels = [known.get(identity(doc), 0.0) for doc in docs]
+        return replace(group, docs=docs, labels=labels, teacher=None, retriever=scores[best].tolist(), missed=missed)
+
+
+def identity(item: Item) -> Any:
+    """Corpora repeat texts under several ids, and a copy of a positive is no negative."""
+    return " ".join(item.text.split()), tuple(picture.digest for picture in item.pictures)
+
+
+def own_documents(groups: Groups) -> list[Item]:
+    """Where there is no corpus: every document that the data holds."""
+    return list({identity(doc): doc for group in groups for doc in group.docs}.values())
+
+
+def corpus(sources: Sequence[str], cfg: Any) -> list[str]:
+    return [
+        *cfg.corpus,
+        *(file for source in sources for file in reading.beir_files(source, "train")[1].get("corpus", ())),
+    ]
+
+
+def with_window(judged: Group, ranked: Group, first: int, last: int) -> Group:
+    """The known positives, then the documents at ranks `first` to `last` that are none of them."""
+    positives = [(doc, label) for doc, label in zip(judged.docs, judged.labels, strict=True) if label > 0]
+    known = {identity(doc) for doc, _ in positives}
+    negatives = {identity(doc): doc for doc in ranked.docs[first - 1 : last] if identity(doc) not in known}
+    docs, labels = [doc for doc, _ in positives] + list(negatives.values()), [label for _, label in positives]
+    return Group(judged.query, docs, labels + [0.0] * len(negatives), instruction=judged.instruction)
+
+
+def _json(item: Item) -> Any:
+    parts = {"id": item.id, "text": item.text, "image": [picture.path for picture in item.pictures]}
+    return {key: value for key, value in parts.items() if value} if item.id or item.pictures else item.text
+
+
+def training_row(group: Group) -> dict[str, Any]:
+    row: dict[str, Any] = {"query": _json(group.query)}
+    for side, places in (("pos", np.flatnonzero(group.labels)), ("neg", np.flatnonzero(np.equal(group.labels, 0)))):
+        part = group.take(places.tolist())
+        row |= {side: list(map(_json, part.docs))} | ({f"{side}_scores": part.teacher} if group.teacher else {})
+        row |= {"pos_labels": part.labels} if set(part.labels) - {0, 1} else {}
+    return row | ({"instruction": group.instruction} if group.instruction else {})
+
+
+def candidate_row(group: Group) -> dict[str, Any]:
+    row = {"query": _json(group.query), "docs": list(map(_json, group.docs)), "labels": group.labels}
+    more = {"retriever_scores": group.retriever, "missed": list(group.missed), "instruction": group.instruction}
+    return row | {key: value for key, value in more.items() if value}
