@@ -41,7 +41,9 @@ def given(config: Any, argv: Sequence[str], description: str | None = None) -> d
     hints = typing.get_type_hints(config)
     known = {dashed(spec.name): spec.name for spec in fields(config)}
     known |= {dashed(f"no_{name}"): name for name in known.values() if hints[name] in (bool, bool | None)}
-    words, named = [], set()
+    words, named, rest = [], set(), {}
+    if "--" in argv and "rest" in hints:  # what follows is for another program
+        argv, rest = argv[: argv.index("--")], {"rest": tuple(argv[argv.index("--") + 1 :])}
     for word in argv:
         if word.startswith("--") and word != "--help":
             option = word.partition("=")[0].replace("_", "-")
@@ -64,7 +66,9 @@ def given(config: Any, argv: Sequence[str], description: str | None = None) -> d
                 raise
             text = re.sub(r"\x1b\[[\d;]*m|[╭╮╰╯│─]", " ", complaint.getvalue()).split("For full helptext")[0]
             raise UserError(" ".join(text.split())) from None
-    return {name: value for group in vars(groups).values() for name, value in vars(group).items() if name in named}
+    return {
+        name: value for group in vars(groups).values() for name, value in vars(group).items() if name in named
+    } | rest
 
 
 def parse(config: type[T], argv: Sequence[str], description: str | None = None) -> T:

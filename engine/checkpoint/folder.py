@@ -93,7 +93,7 @@ def find(folder: Path, step: int) -> list[Path]:
 def point(folder: Path, alias: str, step: int) -> None:
     """Make `alias` a self-contained copy of a step's checkpoint."""
     for source in find(folder, step)[:1]:
-        if (manifest := _manifest(source)) != _manifest(folder / alias):
+        if (manifest := _manifest(source)) not in ({}, _manifest(folder / alias)):
             theirs = _foreign(folder / alias)
             with store.staged(folder / alias) as stage:
                 for path in (*theirs, *(source / name for name in (*manifest["files"], store.MANIFEST))):

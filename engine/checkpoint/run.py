@@ -36,7 +36,7 @@ class Position:
     counts: dict[str, int] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)  # of this step, if it was evaluated
     first: dict[str, float] = field(default_factory=dict)
-    best: dict[str, Any] = field(default_factory=dict)  # step, metric, metrics
+    best: dict[str, Any] = field(default_factory=dict)  # step, metric, sign (1: more is better), metrics
     best_basis: str = ""  # a digest of what makes two evaluations comparable
     former_best: list[int] = field(default_factory=list)  # best steps under earlier bases, which pruning spares
 
@@ -210,7 +210,7 @@ class Run:
         sign = -1 if minimised(key, self.cfg.best_direction) else 1
         record = self.at.best["metrics"][key] if self.at.best else math.nan
         if not self.at.best or sign * metrics[key] > sign * record or (math.isnan(record) > math.isnan(metrics[key])):
-            self.at.best = {"step": self.at.step, "metric": key, "metrics": metrics}
+            self.at.best = {"step": self.at.step, "metric": key, "sign": sign, "metrics": metrics}
         self.at.first = self.at.first or metrics
         self._write(metrics)
         log.say(f"step {self.at.step}: " + ", ".join(f"{key} {value:.4f}" for key, value in metrics.items()))

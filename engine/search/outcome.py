@@ -1,0 +1,65 @@
+"""How a search ends: a table of the trials, the best weights, and the command that makes them again."""
+
+import json
+import math
+import shlex
+import shutil
+from pathlib import Path
+from typing import Any
+
+from engine import files, log
+from engine.checkpoint import store
+from engine.errors import UserError
+from engine.search.trial import Launch
+
+
+def narrator(tune: Any) -> Any:
+    """A Ray callback that prints a line for each evaluation."""
+
+    class Narrator(tune.Callback):
+        def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **_: Any) -> None:
+            name = result["metric"]
+            log.say(f"trial-{trial.trial_id}, step {result['step']}: {name} {result[name]:.4f}")
+
+    return Narrator()
+
+
+def _row(result: Any) -> dict[str, Any]:
+    """A trial's best evaluation among those whose checkpoint Ray has kept; it always keeps the best and the latest."""
+    row = {"trial": Path(result.path).name, **(result.config or {}), "state": "failed" if result.error else "not run"}
+    reports = [(kept, metrics) for kept, metrics in result.best_checkpoints or () if math.isfinite(metrics["score"])]
+    if reports:
+        checkpoint, best = max(reports, key=lambda report: (report[1]["score"], -report[1]["step"]))
+        steps, total = max(metrics["step"] for _, metrics in reports), best["total_steps"]
+        row["state"] = "failed" if result.error else "finished" if steps == total else "stopped"
+        row |= {"steps": steps, "best step": best["step"], best["metric"]: best[best["metric"]]}
+        row |= {"score": best["score"], "checkpoint": checkpoint}
+    return row
+
+
+def conclude(results: Any, launch: Launch, out: Path) -> None:
+    found = [(_row(result), result) for result in results]
+    found.sort(key=lambda pair: -pair[0].get("score", -math.inf))
+    rows = [{key: value for key, value in row.items() if key not in ("score", "checkpoint")} for row, _ in found]
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    cells = [[f"{v:.4g}" if isinstance(v := row.get(key, ""), float) else v for key in columns] for row in rows]
+    log.say("\n" + log.table([columns, *cells]) + "\n" if rows else "")
+    for row, result in found:
+        if result.error:
+            log.warn(f"{row['trial']} failed: {str(result.error).strip().splitlines()[-1]}")
+    if not found or "score" not in found[0][0]:
+        raise UserError("no trial reported an evaluation: a trial needs to run, and to have --dev data")
+    winner, result = found[0]
+    with winner["checkpoint"].as_directory() as run, store.staged(out / "best") as stage:
+        shutil.copytree(Path(run, f"checkpoint-{winner['best step']}"), stage, dirs_exist_ok=True)
+        resolved = json.loads(Path(run, "config.json").read_bytes())
+    # The layout decides the rounding. A trial that was cut short may go on to find another best, so it keeps all.
+    again = {name: resolved[name] for name in ("precision", "zero", "micro_tokens", "grad_checkpoint")}
+    again |= {"out": out / "again"} | ({} if winner["state"] == "finished" else {"keep": 0})
+    command = shlex.join(
+        ["deepspeed", f"--num_gpus={launch.ranks}", launch.recipe, *launch.argv(result.config | again)]
+    )
+    files.write_text(out / "trials.json", files.to_json({"trials": rows, "command": command}))
+    log.say(
+        f"the best weights are in {out / 'best'}; this makes them again, as checkpoint-{winner['best step']}:\n{command}"
+    )

@@ -1,0 +1,60 @@
+import functools
+import os
+from pathlib import Path
+
+from engine import distributed
+
+import pytest
+import tiny
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", derandomize=True, max_examples=40, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["ZEROLOOP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+    distributed.quiet()
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """The folder of a tiny model of some kind."""
+
+    @functools.cache
+    def made(kind, **options):
+        tiny.save(kind, folder := tmp_path_factory.mktemp(kind), **options)
+        return folder
+
+    return made
+
+
+@pytest.fixture(scope="session")
+def adapter(model, tmp_path_factory):
+    @functools.cache
+    def made(kind):
+        tiny.save_adapter(model(kind), folder := tmp_path_factory.mktemp("adapter"))
+        return folder
+
+    return made
+
+
+@pytest.fixture(scope="session")
+def rows(tmp_path_factory):
+    """Nine reranking rows for training, and seven others."""
+    folder = tmp_path_factory.mktemp("rows")
+    return tiny.write(folder / "train.jsonl", tiny.groups(9)), tiny.write(folder / "dev.jsonl", tiny.groups(7, seed=1))
+
+
+@pytest.fixture(scope="session")
+def public():
+    folder = Path(os.environ.get("ZEROLOOP_DATA", Path(__file__).parents[2] / "shared/data"))
+    if not folder.is_dir():
+        pytest.skip("the public data sets are absent; ZEROLOOP_DATA names their folder")
+    return folder

@@ -1,0 +1,143 @@
+"""The real recipe's gradient is the reference's, on any layout and on every fast path."""
+
+import contextlib
+from unittest.mock import patch
+
+from engine.rerank import scorers
+
+import deepspeed
+import pytest
+import reference
+import rig
+import tiny
+import torch
+
+
+@pytest.fixture
+def check(model, adapter, tmp_path):
+    def run(ranks, cases, count=9, tolerance=1e-5):
+        rows, many = tiny.groups(count), []
+        data = tiny.write(tmp_path / f"{count}.jsonl", rows)
+        for at, (kind, options) in enumerate(cases):
+            start = {} if options.get("full") else {"init_from": adapter(kind)}
+            template = tiny.TEMPLATE if kind in tiny.DECODERS else None
+            paths = {"model": model(kind), "train": data, "out": tmp_path / f"{count}-{at}"}
+            many.append(rig.GRADIENTS | paths | start | {"template": template} | options)
+        outcomes = rig.launch(ranks, *many)
+        for options, outcome in zip(many, outcomes, strict=True):
+            loss, expected = reference.reranking(
+                options["model"], options.get("init_from"), rows, options.get("loss", "softmax")
+            )
+            rig.assert_close(rig.gradients(outcome.out), expected, tolerance, options)
+            logged, norm = rig.history(outcome.out)[0], float(torch.nn.utils.get_total_norm(expected.values()))
+            assert logged["loss"] == pytest.approx(loss, rel=tolerance * 3)
+            assert logged["grad_norm"] == pytest.approx(norm, rel=tolerance * 3), options
+        return outcomes
+
+    return run
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_any_ranks_stage_budget_and_checkpointing(check, ranks):
+    # 24 tokens split every group, 70 hold about one, and 4096 hold them all.
+    layouts = [(stage, budget) for stage in range(4) for budget in (24, 70, 4096)]
+    cases = [
+        (
+            ("bert", "llama")[(at + ranks) // 2 % 2],
+            {"zero": stage, "micro_tokens": budget, "grad_checkpoint": (at + ranks) % 2 == 0},
+        )
+        for at, (stage, budget) in enumerate(layouts)
+    ]
+    check(ranks, cases)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_filler_on_an_idle_rank_has_no_weight(check, count):
+    check(
+        2,
+        [("bert", {"zero": stage, "micro_tokens": 16, "loss": loss}) for stage, loss in ((2, "softmax"), (3, "bce"))],
+        count,
+    )
+
+
+def test_pointwise_loss_offload_full_training_and_the_plain_path(check):
+    cases = [("llama", {"zero": stage, "offload": True, "micro_tokens": 70}) for stage in (1, 2, 3)]
+    cases += [
+        (kind, {"zero": stage, "full": True, "micro_tokens": 70})
+        for kind, stage in (("bert", 2), ("llama", 3), ("bert", 3))
+    ]
+    cases += [
+        ("llama", {"zero": 3, "full": True, "grad_checkpoint": True}),
+        ("bert", {"loss": "bce", "micro_tokens": 24}),
+    ]
+    check(2, cases + [(kind, {"zero": 3, "fast": False, "micro_tokens": 70}) for kind in ("bert", "llama")])
+
+
+def test_every_family_at_stage_3_and_one_notice_where_there_is_no_fast_path(check):
+    kinds = tiny.ENCODERS + tiny.DECODERS
+    outcomes = check(
+        2,
+        [(kind, {"zero": 3, "micro_tokens": 128, "grad_checkpoint": at % 2 == 0}) for at, kind in enumerate(kinds)],
+        tolerance=1e-4,
+    )
+    notices = {
+        kind: outcome.output.count("no padding-free path") for kind, outcome in zip(kinds, outcomes, strict=True)
+    }
+    assert notices == dict.fromkeys(kinds, 0) | dict.fromkeys(("deberta-v2", "distilbert", "gemma2", "gpt2"), 1)
+
+
+def test_bf16(check):
+    cases = [("llama", {"zero": stage, "precision": "bf16", "micro_tokens": 70}) for stage in range(4)]
+    check(2, [*cases, ("llama", {"zero": 2, "precision": "bf16", "offload": True, "micro_tokens": 70})], tolerance=0.06)
+
+
+@contextlib.contextmanager
+def scores_of_each_pass():
+    seen, forward = {True: [], False: []}, scorers.CrossEncoder.forward
+
+    def watched(self, **inputs):
+        scores = forward(self, **inputs)
+        seen[torch.is_grad_enabled()].append((scores.tolist(), inputs["tokens"]["input_ids"].numel()))
+        return scores
+
+    with patch.object(scorers.CrossEncoder, "forward", watched):
+        yield seen
+
+
+def test_a_split_group_stays_within_the_budget_and_keeps_its_dropout(model, tmp_path):
+    data = tiny.write(
+        tmp_path / "rows", [{"query": "cat", "pos": ["cat dog"], "neg": [f"{word} a the" for word in tiny.WORDS]}]
+    )
+    options = {"model": model("bert"), "train": data, "out": tmp_path / "run", "dropout": 0.3, "group_size": 21}
+    (outcome,) = rig.launch(1, options | {"micro_tokens": 20, "patches": scores_of_each_pass})
+    assert len(outcome.seen[True]) > 5 and max(tokens for _, tokens in outcome.seen[True]) <= 20
+    assert outcome.seen[True] == outcome.seen[False]
+
+
+def _long_scores_around_initialize(folder, stage):
+    from engine import distributed, flags, freeze, models
+    from engine.config import resolve
+    from engine.ds_config import deepspeed_config
+    from recipes import lora_rerank
+
+    import transformers
+
+    world = distributed.start()
+    cfg = flags.parse(
+        lora_rerank.Config, rig.words({"model": folder, "precision": "bf16", "zero": stage, "full": True})
+    )
+    source = models.fetch(cfg, world)
+    cfg = resolve(cfg, source, world)
+    model = models.ready(models.load(source, cfg, transformers.AutoModelForCausalLM), cfg)
+    engine = deepspeed.initialize(model=model, optimizer=freeze.adamw(model, cfg), config=deepspeed_config(cfg, model))[
+        0
+    ]
+    ids = torch.arange(250)[None]
+    with torch.no_grad():
+        before = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)(ids).logits
+        return torch.equal(engine(ids).logits, before), {str(buffer.dtype) for buffer in model.buffers()}
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_initialize_leaves_bf16_outputs_and_rotary_buffers_alone(model, stage):
+    assert rig.on_ranks(2, _long_scores_around_initialize, model("llama"), stage) == [(True, {"torch.float32"})] * 2
