@@ -11,7 +11,9 @@ from typing import Any
 from engine import distributed, stopping
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["recipes.lora_rerank", "transformers.models.auto.modeling_auto"])
+CONTEXT.set_forkserver_preload(
+    ["recipes.lora_rerank", *(f"transformers.models.{m}.modeling_{m}" for m in ("auto", "bert", "llama"))]
+)
 
 
 def _rank(function: Callable[..., Any], args: Any, env: dict[str, str], log: str | None, pipe: Any, join: bool) -> None:

@@ -1,5 +1,6 @@
 """The rig of gather.py and save.py: one real Trainer under DeepSpeed, whose engine every contender is given."""
 
+import os
 import shutil
 import statistics
 import tempfile
@@ -13,6 +14,7 @@ from typing import Any
 from benchmarks import common, peers
 from engine import distributed
 
+import accelerate
 import peft
 import torch
 import torch.distributed as dist
@@ -52,6 +54,8 @@ class Collectives(TorchDispatchMode):
 
 
 def _trainer(base: str, stage: int, rank: int) -> Any:
+    if not common.CUDA:  # accelerate takes several CPU ranks for one, unless DeepSpeed is switched off
+        accelerate.PartialState._prepare_backend = lambda *_: ("gloo", accelerate.DistributedType.MULTI_CPU)
     if base == "smollm":
         model = transformers.AutoModelForCausalLM.from_pretrained(common.SMOLLM, dtype=common.DTYPE)
     else:
@@ -85,15 +89,19 @@ def measure(
 ) -> list[dict[str, Any]]:
     """One row for each contender. One that returns a function has stalled training only until then."""
     world = distributed.start(SimpleNamespace(threads=None))
+    os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # or accelerate gives each rank every core
     base, stage, rank = case.split(":")
     trainer = _trainer(base, int(stage), int(rank))
     scratch, rows, results = Path(world.on_main(tempfile.mkdtemp)), [], {}
     for number, (name, call) in enumerate(contenders(trainer).items()):
         folder = scratch / str(number)
+        if trainer.model_wrapped.zero_optimization_stage() == 3:
+            trainer.model_wrapped.empty_partition_cache()
         before = common.reset_peak()
         with Collectives() as counted:
             result = call(folder)
-        result = result() if callable(result) and world.rank == 0 else result
+        if callable(result):
+            result = result() if world.rank == 0 else None
         extra, stalls, totals = common.peak() - before, [], []
         for attempt in range(repeats):
             dist.barrier()

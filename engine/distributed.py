@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import logging
 import os
 import random
@@ -110,6 +111,7 @@ def _join() -> World:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
     quiet()
+    gc.freeze()  # DeepSpeed collects garbage often, and need not walk the libraries' objects each time
     zero.skip_compiled_ops()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # tokenising has its own thread, beside the model's
     local_rank = int(os.environ["LOCAL_RANK"])

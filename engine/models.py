@@ -4,7 +4,7 @@ import copy
 import math
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -123,10 +123,9 @@ def partitioned(cfg: Options) -> Iterator[None]:
             unset_hf_deepspeed_config()
 
 
-def load(source: Source, cfg: Options, auto_class: Any, **overrides: Any) -> Any:
-    """The model, with `overrides` in its config. `model.new_modules` names the modules that the files lack."""
+def load(source: Source, cfg: Options, auto_class: Any, labels: Sequence[str] = ()) -> Any:
+    """The model; with `labels`, a classifier for those. `model.new_modules` names the modules that start untrained."""
     config = copy.deepcopy(source.config)
-    config.update(overrides)
     for part in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
         for key, value in vars(part).items():
             if key.endswith("layerdrop"):  # ranks that skip different layers would hang
@@ -137,13 +136,21 @@ def load(source: Source, cfg: Options, auto_class: Any, **overrides: Any) -> Any
     if not cfg.trust_remote_code and type(config) not in auto_class._model_mapping:
         raise UserError(f"--model {source.name} ({config.model_type}) can't be loaded as {auto_class.__name__}")
     with partitioned(cfg):
-        model, report = auto_class.from_pretrained(
-            source.folder, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **options
-        )
+        model, report = auto_class.from_pretrained(source.folder, config=config, output_loading_info=True, **options)
     model.name_or_path = source.name
-    new = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
+    new = sorted(report["missing_keys"])
     if lacking := [name for name in new if not freeze.matches(name, [*heads(model), "pooler"]) or "lm_head" in name]:
         raise UserError(f"--model {source.name} has no weights for {lacking[0]}, which {type(model).__name__} needs")
+    if labels:
+        name, last = last_layer(model)
+        if last.out_features != len(labels):
+            model.set_submodule(
+                name,
+                nn.Linear(last.in_features, len(labels), "bias" in dict(last.named_parameters()), dtype=model.dtype),
+            )
+            new += [f"{name}.weight", f"{name}.bias"]
+        model.config.id2label, model.config.label2id = dict(enumerate(labels)), {c: i for i, c in enumerate(labels)}
+        model.num_labels = len(labels)
     _initialise(model, new, cfg.seed)
     model.new_modules = sorted({name.rpartition(".")[0] for name in new})
     return model
@@ -166,6 +173,14 @@ def heads(model: Any) -> list[str]:
     return [
         name for name, child in model.named_children() if child is not model.base_model and list(child.parameters())
     ]
+
+
+def last_layer(model: Any) -> tuple[str, Any]:
+    """The linear layer that gives a classifier's logits, and its name."""
+    head = next(name for name in ("score", "classifier", "classification_head") if hasattr(model, name))
+    return [
+        entry for entry in active(getattr(model, head)).named_modules(prefix=head) if isinstance(entry[1], nn.Linear)
+    ][-1]
 
 
 def ready(module: nn.Module, cfg: Options) -> Any:

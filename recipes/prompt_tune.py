@@ -32,11 +32,7 @@ def build_model(cfg: Config, source: models.Source, encoder: data.Encoder, earli
     if encoder.to_text:
         model = models.load(source, cfg, AutoModelForSeq2SeqLM)
     else:
-        names = {
-            "id2label": dict(enumerate(encoder.classes)),
-            "label2id": {c: i for i, c in enumerate(encoder.classes)},
-        }
-        model = models.load(source, cfg, AutoModelForSequenceClassification, **names)
+        model = models.load(source, cfg, AutoModelForSequenceClassification, encoder.classes)
     model = kinds.attach(model, cfg, source, earlier, adapter)
     return models.ready(Prompted(model, encoder, distributed.start().device), cfg)
 

@@ -1,8 +1,9 @@
 """Plain single-process PyTorch, one example at a time, with stock tokenizers. It shares no code with the engine."""
 
+import peft
 import tiny
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 
 def trainable(base, adapter=None):
@@ -86,3 +87,15 @@ def class_losses(model, tokenizer, text, classes=("cat", "dog", "fish")):
 
 def classify(model, tokenizer, text):
     return ("cat", "dog", "fish")[class_losses(model, tokenizer, text).argmin()]
+
+
+def prompted(base, folder):
+    """A prompt adapter in stock PEFT, with a gradient for its vectors."""
+    if "bert" in str(base.name):
+        model = AutoModelForSequenceClassification.from_pretrained(base, num_labels=3, ignore_mismatched_sizes=True)
+    else:
+        model = tiny.stock(base)
+    model = peft.PeftModel.from_pretrained(model, folder).eval()
+    model.peft_config["default"].inference_mode = False
+    model.prompt_encoder.requires_grad_()
+    return model

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from engine import distributed, files, log
+from engine import distributed, files, log, models
 from engine.errors import UserError
 from engine.export import Job
 from engine.rerank import templates
@@ -115,7 +115,7 @@ def reranker(checkpoint: str, classifier: bool = False, **settings: Any) -> Job:
         elif spec.scorer == "yes-no":
             _sentence_transformers_files(folder, spec)
         elif spec.scorer == "cross-encoder" and model.config.num_labels == 2:
-            last = ours.scorer.last_layer
+            last = models.last_layer(model)[1]
             _one_label(last, (1, 0), last)
             model.config.num_labels = 1
         model.config.sentence_transformers = {"activation_fn": "torch.nn.modules.linear.Identity"}  # logits, as here

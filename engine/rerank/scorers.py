@@ -41,9 +41,7 @@ def load_base(source: models.Source, spec: Spec, cfg: Any) -> Any:
     has_head = (source.config.architectures or [""])[0].endswith("ForSequenceClassification")
     if has_head and source.config.num_labels > 2:
         raise UserError(f"--model {source.name} has {source.config.num_labels} labels, and a reranker needs 1 or 2")
-    return models.load(
-        source, cfg, transformers.AutoModelForSequenceClassification, **{} if has_head else {"num_labels": 1}
-    )
+    return models.load(source, cfg, transformers.AutoModelForSequenceClassification, () if has_head else ["relevant"])
 
 
 def parts(model: Any, builder: InputBuilder, cfg: Any) -> tuple[list[str], list[str]]:
@@ -99,15 +97,8 @@ class _Scorer(nn.Module):
 class CrossEncoder(_Scorer):
     """A sequence classifier with one label, or with two, of which the second means relevant."""
 
-    @property
-    def last_layer(self) -> Any:
-        head = next(
-            filter(None, (getattr(self.base, name, None) for name in ("score", "classifier", "classification_head")))
-        )
-        return [module for module in models.active(head).modules() if isinstance(module, nn.Linear)][-1]
-
     def forward(self, tokens: dict[str, Any], read: Index) -> Tensor:
-        base, last = self.base, self.last_layer
+        base, last = self.base, models.last_layer(self.base)[1]
         with models.replaced(last, "forward", lambda hidden: _linear32(hidden, last.weight, last.bias)):
             if hasattr(base, "score"):  # a causal model, whose own pooling hunts for the padding id
                 logits = base.score(base.base_model(**tokens).last_hidden_state[read])

@@ -1,0 +1,152 @@
+"""Metrics, evaluation inside a run, and scoring."""
+
+import contextlib
+import json
+import math
+from collections import Counter
+from unittest.mock import patch
+
+from engine.rerank import evaluation, scorers
+from engine.rerank.groups import Group, Item
+from engine.rerank.inputs import InputBuilder
+
+import pytest
+import pytrec_eval
+import reference
+import rig
+import tiny
+
+
+def metrics(*cases):
+    found = evaluation.Metrics()
+    for labels, scores, missed in cases:
+        found.add(Group(Item("q"), [Item("d")] * len(labels), labels, missed=missed), scores)
+    return found.result("dev") | found.counts
+
+
+def test_metrics_by_hand():
+    found = metrics(
+        ([0, 0], [1, 2], ()),
+        ([1, 0, 0], [2, 3, 1], ()),
+        ([1, 1, 1, 0], [10, 9, 7, 8], ()),
+        ([1], [0], [1]),
+        ([], [], [1]),
+    )
+    assert found["AP"] == pytest.approx((1 / 2 + (1 + 1 + 3 / 4) / 3 + 1 / 2 + 0) / 4)
+    assert found["RR@10"] == pytest.approx((1 / 2 + 1 + 1) / 4) and (found["queries"], found["without_positive"]) == (
+        4,
+        1,
+    )
+    assert metrics(([0.5, 1.5], [2, 1], ()))["nDCG@10"] == pytest.approx(
+        (0.5 + 1.5 / math.log2(3)) / (1.5 + 0.5 / math.log2(3))
+    )
+
+
+def test_ties_count_against_the_positive_and_constant_scores_draw_a_warning(capsys):
+    found = metrics(([1, 0, 0, 0], [0.5] * 4, ()))
+    assert (found["AP"], found["with_ties"]) == (0.25, 1) and "the same score" in capsys.readouterr().out
+
+
+@contextlib.contextmanager
+def scored_pairs():
+    seen, collate = Counter(), scorers.CrossEncoder.collate
+
+    def watched(self, batch):
+        if not self.training:
+            seen.update(
+                tuple(s.ids)
+                for piece, owner in zip(batch.pieces, batch.owners, strict=True)
+                if owner is not None
+                for s in piece.data.sequences
+            )
+        return collate(self, batch)
+
+    with patch.object(scorers.CrossEncoder, "collate", watched):
+        yield seen
+
+
+def test_each_pair_is_scored_once_over_the_ranks(model, rows, tmp_path):
+    lone = tiny.write(tmp_path / "lone.jsonl", tiny.groups(1, seed=9))
+    options = {
+        "model": model("bert"),
+        "train": rows[0],
+        "dev": [f"a={rows[1]}", lone],
+        "zero": 3,
+        "micro_tokens": 30,
+        "max_steps": 1,
+    }
+    first, second = (
+        outcomes[0]
+        for outcomes in rig.on_ranks(2, rig._all, [options | {"out": tmp_path / "run", "patches": scored_pairs}])
+    )
+    pairs = sum(len(row["pos"] + row["neg"]) for row in tiny.groups(7, seed=1) + tiny.groups(1, seed=9))
+    assert first.seen and second.seen and list((first.seen + second.seen).values()) == [2] * pairs  # at steps 0 and 1
+    score, before = reference.scorer(tiny.stock(model("bert")), model("bert")), rig.history(first.out)[0]
+    assert before["a/AP"] == pytest.approx(reference.mean_average_precision(score, tiny.groups(7, seed=1)))
+    assert before["lone/AP"] == pytest.approx(reference.mean_average_precision(score, tiny.groups(1, seed=9)))
+
+
+@contextlib.contextmanager
+def trained_queries():
+    seen, encode = [], InputBuilder.encode
+    with patch.object(InputBuilder, "encode", lambda self, group: seen.append(group.query.text) or encode(self, group)):
+        yield seen
+
+
+def test_evaluation_changes_no_weight_the_model_overfits_and_every_row_is_seen(model, rows, tmp_path):
+    base = {"model": model("bert"), "train": rows[0], "batch_size": 4, "epochs": 3, "zero": 3, "dropout": 0.1}
+    subset = {"dev": rows[0], "dev_queries": 1, "dev_depth": 2, "eval_every": 2, "max_length": None}
+    with_dev, without = rig.launch(2, base | subset | {"out": tmp_path / "with"}, base | {"out": tmp_path / "without"})
+    rig.assert_close(rig.tensors(with_dev.out / "last"), rig.tensors(without.out / "last"), 0)
+    rig.assert_close(rig.tensors(without.out / "best"), rig.tensors(without.out / "last"), 0)
+    assert "9 of the 9 queries of dev are in the training data too" in with_dev.output
+
+    counted, overfit, idle = rig.launch(
+        1,
+        base | {"out": tmp_path / "counted", "patches": trained_queries, "max_length": 12},
+        base
+        | {
+            "out": tmp_path / "overfit",
+            "dev": rows[0],
+            "epochs": 12,
+            "lr": 0.02,
+            "dropout": 0,
+            "zero": 1,
+            "eval_every": 36,
+        },
+        base | {"out": tmp_path / "idle", "dev": rows[1], "max_steps": 1, "lr": 1e-12},
+    )
+    assert (
+        Counter(counted.seen) == Counter(row["query"] for row in tiny.groups(9) * 3) and "tokens cut" in counted.output
+    )
+    assert rig.history(overfit.out)[0]["dev/AP"] < 0.9 and rig.history(overfit.out)[-1]["dev/AP"] == 1
+    assert "step 0 is still the best" in idle.output and "--max-steps 1 wins over --epochs 3" in idle.output
+
+
+def test_the_run_file_ignores_labels_and_gives_trec_evals_metrics(model, rows, tmp_path):
+    swapped = tiny.write(
+        tmp_path / "swapped", [row | {"pos": row["neg"], "neg": row["pos"]} for row in tiny.groups(7, seed=1)]
+    )
+    base = {"recipe": "score_rerank", "model": model("llama"), "data": rows[1], "micro_tokens": 100}
+    scored, other, listed, clobber = rig.launch(
+        2,
+        base | {"out": tmp_path / "run", "qrels_out": tmp_path / "qrels"},
+        base | {"out": tmp_path / "other", "data": swapped},
+        base | {"out": tmp_path / "listed", "listwise": 2},
+        base | {"out": rows[1]},
+        ok=False,
+    )
+    printed, run = json.loads(scored.output.splitlines()[-1]), pytrec_eval.parse_run(scored.out.open())
+    theirs = pytrec_eval.RelevanceEvaluator(
+        pytrec_eval.parse_qrel((tmp_path / "qrels").open()), {"map", "ndcg_cut_10"}
+    ).evaluate(run)
+    for ours, name in (("AP", "map"), ("nDCG@10", "ndcg_cut_10")):
+        assert printed[ours] == pytest.approx(sum(values[name] for values in theirs.values()) / 7)
+    order, same, reordered = ([line.split()[:3] for line in outcome.out.open()] for outcome in (scored, other, listed))
+    ranks = [int(line.split()[3]) for line in scored.out.open()]
+    assert (
+        order == same
+        and order != reordered
+        and all(a == b for a, b, rank in zip(order, reordered, ranks, strict=True) if rank > 2)
+    )
+    assert printed["with_ties"] == 0 and "one of the input files" in clobber.error

@@ -1,0 +1,169 @@
+"""Other tools' formats, and the way from a BEIR folder to mined rows."""
+
+import json
+
+from engine.errors import UserError
+
+import pytest
+import rig
+import tiny
+from PIL import Image
+from test_readers import plain, read
+
+
+def turn(text, role="assistant"):
+    return [{"role": role, "content": text}]
+
+
+FORMS = {
+    "FlagEmbedding": [{"query": "q", "pos": ["a"], "neg": ["b", "c"], "prompt": "Find"}],
+    "Tevatron": [
+        {
+            "query_id": 1,
+            "query": "q",
+            "positive_passages": [{"docid": 7, "title": "", "text": "a"}],
+            "negative_passages": [{"text": "b"}, {"text": "c"}],
+        }
+    ],
+    "Tevatron ids": [
+        {"query_id": 1, "query_text": "q", "positive_document_ids": [7], "negative_document_ids": ["8", 9.0]}
+    ],
+    "triplets": [{"anchor": "q", "positive": "a", "negative": doc} for doc in "bc"],
+    "n-tuples": [{"anchor": "q", "positive": "a", "negative_1": "b", "negative_2": "c"}],
+    "labelled pairs": [{"sentence1": "q", "sentence2": doc, "label": doc == "a"} for doc in "abc"],
+    "ms-swift": [
+        {"messages": turn("q", "user"), "positive_messages": [turn("a")], "negative_messages": [turn("b"), turn("c")]}
+    ],
+    "MS MARCO triples": [["q", "a", "b"], ["q", "a", "c"]],
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_recognised_by_content(name, tmp_path, capsys):
+    corpus = tiny.write(tmp_path / "corpus", [{"docid": 7 + at, "text": text} for at, text in enumerate("abc")])
+    assert plain(read(tiny.write(tmp_path / "data", FORMS[name]), corpus=(str(corpus),))) == [
+        ("q", ["a", "b", "c"], [1, 0, 0])
+    ]
+    assert name in capsys.readouterr().out.rpartition(": ")[2]
+
+
+def test_pictures_by_m_beir_and_ms_swift(tmp_path):
+    Image.new("RGB", (9, 9), "red").save(tmp_path / "red.png")
+    pool = tiny.write(
+        tmp_path / "pool",
+        [{"did": "8:1", "txt": None, "img_path": "red.png"}, {"did": "8:2", "txt": "b", "img_path": None}],
+    )
+    query = {
+        "qid": "8:1",
+        "query_txt": None,
+        "query_img_path": "red.png",
+        "query_modality": "image",
+        "pos_cand_list": ["8:1"],
+        "neg_cand_list": ["8:2"],
+    }
+    (tmp_path / "how.tsv").write_text(
+        "query_modality\tcand_modality\tdataset\tdataset_id\tprompt_1\nimage\timage\tCIRR\t8\tFind its like.\n"
+    )
+    (group,) = read(
+        tiny.write(tmp_path / "queries", [query]), corpus=(str(pool),), instructions=str(tmp_path / "how.tsv")
+    )
+    assert (
+        group.instruction == "Find its like."
+        and group.query.pictures == group.docs[0].pictures
+        and group.docs[1].text == "b"
+    )
+    swift = {
+        "messages": turn("<image>q", "user"),
+        "images": ["red.png"],
+        "positive_messages": [turn("<image>")],
+        "positive_images": [["red.png"]],
+    }
+    (other,) = read(tiny.write(tmp_path / "swift", [swift]))
+    assert (other.query.text, other.query.pictures, other.docs[0].pictures) == ("q", *[group.query.pictures] * 2)
+
+
+@pytest.fixture
+def beir(tmp_path):
+    (tmp_path / "qrels").mkdir()
+    texts = ["red cat", "red cat", "red dog", "red fish", "blue moon", "green tree"]
+    tiny.write(
+        tmp_path / "corpus.jsonl", [{"_id": f"d{at}", "title": "", "text": text} for at, text in enumerate(texts)]
+    )
+    tiny.write(
+        tmp_path / "queries.jsonl",
+        [{"_id": 1, "text": "red cat", "metadata": {"d0": "secret"}}, {"_id": 2, "text": "blue"}],
+    )
+    (tmp_path / "qrels/train.tsv").write_text("query-id\tcorpus-id\tscore\n1\td0\t2\n2\td5\t1\n")
+    (tmp_path / "run").write_text("1 Q0 d2 2 1.5 x\n1 Q0 d0 1 2.5 x\n1 Q0 d3 3 0.5 x\n2 Q0 d4 1 9 x\n")
+    return tmp_path
+
+
+def test_qrels_with_a_run_count_what_the_retriever_missed(beir):
+    first, second = read(beir / "qrels/train.tsv", run=(str(beir / "run"),))
+    assert plain([first]) == [("red cat", ["red cat", "red dog", "red fish"], [2, 0, 0])] and first.retriever == [
+        2.5,
+        1.5,
+        0.5,
+    ]
+    assert (second.labels, second.missed) == ([0], [1])
+    assert read(beir, split="train", run=(str(beir / "run"),))[1].labels == [0, 1]
+    with pytest.raises(UserError, match="has no qrels/dev.tsv"):
+        read(beir)
+
+
+def test_mining_fusion_and_distillation(beir, model):
+    mine, qrels = {"recipe": "mine_negatives", "data": beir}, beir / "qrels/train.tsv"
+    train = {"model": model("bert"), "train": beir / "taught"}
+    bm25, windowed, taught, strict, lists, fused, positives_only, dry, *distilled = rig.launch(
+        2,
+        mine | {"out": beir / "bm25", "window": (1, 4)},
+        mine | {"out": beir / "windowed", "window": (3, 3), "run": beir / "run"},
+        mine | {"out": beir / "taught", "teacher": model("bert"), "margin": -99},
+        mine | {"out": beir / "strict", "teacher": model("bert"), "margin": 99},
+        mine | {"out": beir / "lists", "top_k": 1},
+        {"recipe": "score_rerank", "model": model("bert"), "data": qrels, "run": beir / "run", "fuse": 1},
+        train | {"train": beir},
+        train | {"dry_run": True, "out": beir / "dry"},
+        *(
+            train | {"out": beir / loss, "loss": loss} | more
+            for loss, more in (("kl", {"label_weight": 0.5}), ("margin-mse", {}), ("lambdaloss", {}))
+        ),
+        ok=False,
+    )
+    assert plain(read(bm25.out))[0] == (
+        "red cat",
+        ["red cat", "red dog", "red fish"],
+        [2, 0, 0],
+    )  # d1 repeats the positive
+    assert plain(read(windowed.out)) == [("red cat", ["red cat", "red fish"], [2, 0])]
+    assert all(len(group.teacher) == len(group.docs) > 1 for group in read(taught.out))
+    assert strict.out.read_text() == "" and "8 likely false negatives dropped" in strict.output
+    assert [(group.labels, group.missed) for group in read(lists.out)] == [([2], []), ([0], [1])]
+    assert json.loads(fused.output.splitlines()[-1])["AP"] == 0.5 and "mine_negatives" in positives_only.error
+    assert "[CLS]red cat[SEP]red cat[SEP]" in dry.output and not dry.out.exists()
+    assert all(rig.history(outcome.out)[0]["grad_norm"] > 0 for outcome in distilled)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("flagembedding/normal.jsonl", {}),
+        ("flagembedding/prompt_based.jsonl", {}),
+        ("sentence_transformers/stsb-en-train.csv", {}),
+        ("sentence_transformers/otel_anchor_positive_negatives.json", {}),
+        ("sentence_transformers/trecqa_pairs.csv", {}),
+        ("tevatron/otel.converted.jsonl", {}),
+        ("msmarco/triples.converted.tsv", {}),
+        ("ms_swift/reranker.converted.jsonl", {}),
+        ("beir/qrels/train.tsv", {}),
+        (
+            "trec/qrels_toy",
+            {"run": "trec/toy.trec", "queries": "trec/queries_toy.jsonl", "corpus": "trec/docs_toy.jsonl"},
+        ),
+    ],
+)
+def test_real_samples(public, name, options):
+    found = read(public / "formats" / name, **{key: (str(public / "formats" / path),) for key, path in options.items()})
+    assert all(group.query.text and all(doc.text for doc in group.docs) for group in found)
+    assert any(label > 0 for group in found for label in group.labels)
+    assert all(group.teacher for group in found) == ("flagembedding" in name or "stsb" in name)

@@ -1,0 +1,148 @@
+"""What may change on resume, what may not, and what a release has stored."""
+
+import contextlib
+import itertools
+import json
+import shutil
+from pathlib import Path
+from unittest.mock import patch
+
+from engine import state
+
+import deepspeed
+import pytest
+import rig
+import tiny
+import torch
+from safetensors.torch import save_file
+
+FIXTURE = Path(__file__).parent / "fixtures/format-1"
+
+
+@pytest.fixture
+def base(model, rows, tmp_path):
+    # A larger eps keeps Adam from blowing rounding noise up into whole steps.
+    options = {"model": model("bert"), "train": rows[0], "batch_size": 4, "max_steps": 4, "lr": 0.01, "eps": 1e-3}
+    return options | {"lora_rank": 3, "group_size": 3, "weight_decay": 0.1, "dropout": 0, "out": tmp_path / "run"}
+
+
+def test_between_every_pair_of_stages_with_another_rank_count(base, tmp_path):
+    rig.launch(
+        2,
+        base | {"out": tmp_path / "whole"},
+        *(base | {"zero": s, "stop_at": 2, "out": tmp_path / f"{s}"} for s in range(4)),
+    )
+    moves = {1: [], 3: []}
+    for old, new in itertools.product(range(4), repeat=2):
+        out = shutil.copytree(tmp_path / f"{old}", tmp_path / f"{old}-{new}")
+        moves[3 if (old + new) % 4 == 1 else 1].append(
+            {"out": out, "zero": new, "micro_tokens": 40, "offload": old == new == 2}
+        )
+    for outcome in (outcome for ranks, many in moves.items() for outcome in rig.launch(ranks, *many)):
+        assert "resuming at step 2" in outcome.output
+        for kind in ("master/", "exp_avg/", "exp_avg_sq/"):
+            found, expected = (
+                {k: t for k, t in rig.tensors(out / "last").items() if k.startswith(kind)}
+                for out in (outcome.out, tmp_path / "whole")
+            )
+            rig.assert_close(found, expected, 1e-4, outcome.out)
+        assert [row["lr"] for row in rig.history(outcome.out)] == pytest.approx([0.01, 0.01, 0.01 * 2 / 3, 0.01 / 3])
+
+
+@contextlib.contextmanager
+def fp16_allowed():
+    with patch.object(deepspeed.get_accelerator(), "is_fp16_supported", lambda: True):
+        yield
+
+
+@contextlib.contextmanager
+def small_buckets():
+    with patch.object(state, "BUCKET_BYTES", 9000):
+        yield
+
+
+def test_bit_identical_in_every_precision_with_offload_and_in_shards(base, model, tmp_path):
+    cases = [{"zero": stage, "precision": "bf16"} for stage in range(4)] + [{"zero": 0}, {"zero": 2, "offload": True}]
+    cases += [{"zero": 2, "precision": "fp16", "patches": fp16_allowed, "max_steps": 8, "stop_at": 5}]
+    cases += [{"zero": 3, "offload": True, "full": True, "model": model("llama"), "patches": small_buckets}]
+    many = []
+    for at, case in enumerate(cases):
+        options = base | {"dropout": 0.1, "stop_at": 2} | case
+        many += [
+            options | {"out": tmp_path / f"{at}"},
+            *(options | {"out": tmp_path / f"{at}{end}", "stop_at": None} for end in ("", "-whole")),
+        ]
+    rig.launch(2, *many)
+    for at in range(len(cases)):
+        rig.assert_same_run(tmp_path / f"{at}", tmp_path / f"{at}-whole")
+    halves = json.loads((tmp_path / "6/last/manifest.json").read_text())
+    assert halves["adam_step"] > 0 and halves["loss_scaler"]["cur_iter"] == 8
+    assert {t.dtype for t in rig.tensors(tmp_path / "3/last", "adapter*").values()} == {torch.bfloat16}
+    sharded = tmp_path / "7/last"
+    loaded = tiny.stock(sharded)
+    assert (
+        len(list(sharded.glob("model-*.safetensors"))) > 2 and loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    )
+    rig.assert_close(dict(loaded.named_parameters()), rig.tensors(sharded, "model*"), 0)
+
+
+def test_what_may_change_and_what_may_not(base, model, rows, tmp_path):
+    out, moved = base["out"], shutil.copy(rows[0], tmp_path / "moved.jsonl")
+    other = tiny.write(tmp_path / "other.jsonl", tiny.groups(9, seed=5))
+    refusals = {"--lr was 0.01, is 0.5": {"lr": 0.5}, "the data was 9 rows": {"train": other}}
+    refusals |= {"the base model was": {"model": model("bert", seed=1)}, "--seed was 0, is 1": {"seed": 1}}
+    free = {"train": moved, "eval_every": 1, "save_every": 1, "keep": 1, "grad_checkpoint": True, "best_metric": "AP"}
+    _, *refused, resumed = rig.launch(
+        1,
+        base | {"stop_at": 2, "dev": rows[1]},
+        *({"out": out} | change for change in (*refusals.values(), free)),
+        ok=False,
+    )
+    for message, outcome in zip(refusals, refused, strict=True):
+        assert message in outcome.error and "--resume-from" in outcome.error
+    assert resumed.error is None and "the evaluation has changed" in resumed.output and (out / "checkpoint-0").exists()
+    saved = json.loads((out / "config.json").read_text())
+    assert (saved["lr"], saved["lora_rank"], saved["eval_every"]) == (0.01, 3, 1)  # omitted flags keep their values
+
+
+def test_starting_from_a_checkpoint_or_an_adapter(base, adapter, tmp_path):
+    renamed, last = shutil.copytree(adapter("bert"), tmp_path / "renamed"), base["out"] / "last"
+    weights = rig.tensors(renamed)
+    key = next(key for key in weights if "query.lora_A" in key)
+    save_file(
+        {k.replace("query", "quarry") if k == key else k: t for k, t in weights.items()},
+        renamed / "adapter_model.safetensors",
+    )
+    borrowed = shutil.copytree(adapter("bert"), tmp_path / "borrowed")
+    _, continued, wider, started, misnamed = rig.launch(
+        2,
+        base,
+        {"resume_from": last, "lr": 1e-4, "epochs": 1, "zero": 3, "out": tmp_path / "continued"},
+        {"resume_from": last, "lora_rank": 4, "out": tmp_path / "wider"},
+        base | {"init_from": borrowed, "zero": 3, "stop_at": 1, "out": tmp_path / "started"},
+        base | {"init_from": renamed, "out": tmp_path / "misnamed"},
+        ok=False,
+    )
+    rig.assert_close(rig.tensors(continued.out / "first"), rig.tensors(last), 0)
+    assert json.loads((continued.out / "last/manifest.json").read_text())["adam_step"] == 4 + 3
+    assert "lora_A.default.weight has shape (3, 16), not (4, 16)" in wider.error
+    rig.assert_close(rig.tensors(started.out / "first", "adapter*"), weights, 0)
+    assert f"missing key {key}" in misnamed.error and "unexpected key" in misnamed.error and "quarry" in misnamed.error
+    shutil.rmtree(borrowed)
+    assert "resuming at step 1" in rig.launch(1, {"out": started.out})[0].output
+
+
+def test_a_run_of_format_1_resumes(tmp_path):
+    out = shutil.copytree(FIXTURE / "run", tmp_path / "run")
+    (outcome,) = rig.launch(
+        2,
+        {
+            "out": out,
+            "model": FIXTURE / "model",
+            "train": FIXTURE / "rows.jsonl",
+            "dev": FIXTURE / "rows.jsonl",
+            "zero": 3,
+        },
+    )
+    assert "resuming at step 2" in outcome.output and "evaluation has changed" not in outcome.output
+    rig.assert_close(rig.tensors(out / "last", "adapter*"), rig.tensors(FIXTURE, "expected*"), 1e-4)

@@ -1,0 +1,180 @@
+"""Flags, defaults, DeepSpeed files, targets, and what is refused."""
+
+import json
+import subprocess
+import sys
+
+from benchmarks.ranks import Job
+from engine import cli, flags, freeze, lora
+from engine.config import Options, memory_plan, run_path
+from engine.ds_config import deepspeed_config
+from engine.errors import UserError, require
+from recipes import lora_rerank, lora_sft, prompt_tune
+
+import pytest
+import rig
+import tiny
+
+TRAINER_FILE = {
+    "bf16": {"enabled": "auto"},
+    "fp16": {"enabled": "auto", "loss_scale_window": 1000},
+    "optimizer": {"type": "AdamW", "params": {"lr": 0.003, "betas": [0.8, 0.9], "eps": "auto", "weight_decay": "auto"}},
+    "scheduler": {
+        "type": "WarmupLR",
+        "params": {"warmup_min_lr": "auto", "warmup_max_lr": "auto", "warmup_num_steps": 2},
+    },
+    "zero_optimization": {
+        "stage": 3,
+        "offload_optimizer": {"device": "cpu", "pin_memory": True},
+        "offload_param": {"device": "none"},
+        "overlap_comm": True,
+        "reduce_bucket_size": "auto",
+        "stage3_max_live_parameters": 1e9,
+        "stage3_gather_16bit_weights_on_model_save": True,
+        "zero_quantized_weights": True,
+    },
+    "gradient_accumulation_steps": 4,
+    "gradient_clipping": "auto",
+    "train_batch_size": "auto",
+}
+
+
+def parse(line, recipe=lora_rerank):
+    return flags.parse(recipe.Config, line.split())
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--learning-rat 1", "unknown flag --learning-rat"),
+        ("--lora-rnak 1", "did you mean --lora-rank?"),
+        ("--lr fast", "--lr"),
+        ("--zero 4", "--zero"),
+        ("--lr nan", "--lr must be above 0"),
+        ("--dropout 1", "--dropout must be"),
+        ("--group-size 1", "--group-size must be 2 or more"),
+        ("--listwise 3 --loss bce", "needs --loss softmax"),
+        ("--metrics Best@3", "--metrics"),
+        ("--ds-config nowhere.json", "--ds-config nowhere.json"),
+    ],
+)
+def test_a_bad_flag_is_one_line(line, message):
+    with pytest.raises(UserError) as refusal:
+        parse(line)
+    assert message in str(refusal.value) and "\n" not in str(refusal.value)
+
+
+def test_switches_lists_and_the_launchers_own_flag():
+    cfg = parse("--local_rank=1 --grad-checkpoint --train a b --no-fast --max_steps 3")
+    assert (cfg.grad_checkpoint, cfg.train, cfg.fast, cfg.max_steps) == (True, ("a", "b"), False, 3)
+    assert parse("--no-grad-checkpoint").grad_checkpoint is False and parse("").grad_checkpoint is None
+
+
+def test_runs_are_named_from_their_settings():
+    assert str(run_path(parse(""))) == "runs/ms-marco-MiniLM-L6-v2-embedded/lora-r16"
+    assert (
+        str(run_path(parse("--full --train x/gsm8k.jsonl --suffix ../b", lora_sft)))
+        == "runs/SmolLM2-135M-Instruct-gsm8k/full-.._b"
+    )
+    assert (
+        str(run_path(parse("--prefix a --train sst2/train.tsv --kind residual", prompt_tune)))
+        == "runs/a-t5-small-sst2/residual-20-mlp128"
+    )
+
+
+def test_help_is_grouped_and_states_defaults(capsys):
+    with pytest.raises(SystemExit):
+        flags.given(lora_rerank.Config, ["--help"])
+    text = " ".join(capsys.readouterr().out.replace("│", " ").split())
+    assert all(part in text for part in ("training options", "lora options", "--lora-rank", "(default: 16)"))
+
+
+def test_the_command_starts_without_torch_and_copies_recipes(tmp_path, monkeypatch):
+    code = "import sys; from engine import cli\ntry: cli.main(['--help'])\nfinally: assert 'torch' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", code], timeout=60, cwd=rig.ROOT).returncode == 0
+    monkeypatch.chdir(tmp_path)
+    cli.main(["copy", "lora_sft"])
+    assert (tmp_path / "lora_sft.py").read_text() == (rig.ROOT / "recipes/lora_sft.py").read_text()
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["copy", "lora_sft"])
+    with pytest.raises(UserError, match=r"pip install '\.\[plot\]'"):
+        require("a_module_that_is_absent", "plot")
+
+
+@pytest.mark.parametrize(
+    ("parameters", "full", "ranks", "gigabytes", "stage", "recompute"),
+    [
+        (7e9, False, 8, 80, 1, False),
+        (7e9, True, 8, 80, 2, False),
+        (7e9, False, 8, 24, 3, True),
+        (2e7, False, 1, 8, 1, False),
+    ],
+)
+def test_defaults_follow_the_model_and_the_device(parameters, full, ranks, gigabytes, stage, recompute):
+    width, layers = (4096, 32) if parameters > 1e9 else (384, 6)
+    plan = memory_plan(Options(precision="bf16", full=full), parameters, width, layers, ranks, gigabytes * 1e9)
+    assert plan["zero"] == stage and plan["micro_tokens"] >= 4096
+    assert plan["grad_checkpoint"] == recompute
+
+
+def test_a_trainer_file_is_honoured_and_the_rest_is_named(model, rows, tmp_path):
+    (file := tmp_path / "ds.json").write_text(json.dumps(TRAINER_FILE))
+    (outcome,) = rig.launch(
+        2, {"model": model("bert"), "train": rows[0], "ds_config": file, "max_steps": 3, "out": tmp_path / "run"}
+    )
+    assert "ZeRO-3" in outcome.output and [row["lr"] for row in rig.history(outcome.out)] == [0.0015, 0.003, 0.003]
+    assert all(
+        key in outcome.output.partition("not honoured")[2]
+        for key in ("gradient_accumulation_steps", "zero_quantized_weights")
+    )
+    cfg = parse(f"--ds-config {file} --lr 0.1")
+    assert (cfg.lr, cfg.betas, cfg.offload) == (0.1, (0.8, 0.9), True)
+    assert deepspeed_config(cfg)["zero_optimization"]["stage3_max_live_parameters"] == 1e9
+
+
+def test_targets():
+    gpt2, bert = tiny.build("gpt2"), tiny.build("bert")
+    assert len(lora.find_targets(gpt2)) == 8 and "lm_head" not in lora.find_targets(gpt2)
+    assert "classifier" not in lora.find_targets(bert)
+    assert lora.find_targets(bert, ["layer.1.attention.self"]) == [
+        f"bert.encoder.layer.1.attention.self.{n}" for n in ("query", "key", "value")
+    ]
+    assert not freeze.matches("layer.11.query", ["layer.1"])
+    with pytest.raises(UserError, match="--lora-targets q_proj matches nothing"):
+        lora.find_targets(bert, ["query", "q_proj"])
+
+
+def test_settings_that_cannot_train_are_refused(model, rows, tmp_path):
+    base = {"model": model("bert"), "train": rows[0], "out": tmp_path / "run"}
+    cases = {
+        "--zero 0 can't train": {"zero": 0, "offload": True},
+        "more than the 256 positions": {"max_length": 999},
+        "does not suit": {"scorer": "yes-no"},
+        "needs a teacher's scores": {"loss": "kl"},
+        "--hot-modules nothing matches nothing": {"hot_modules": "nothing"},
+        "is not one of dev/nDCG@10": {"dev": rows[1], "best_metric": "recall"},
+        "check the name": {"model": tmp_path / "no/such/model"},
+        "--allow-pickle": {"model": tmp_path},
+        "for vision-language models": {"tower": "lora"},
+    }
+    for message, outcome in zip(
+        cases, rig.launch(2, *(base | change for change in cases.values()), ok=False), strict=True
+    ):
+        assert message in outcome.error
+
+
+def _train(options):
+    rig.call(**options)
+
+
+def test_bad_rows_are_reported_once_before_the_model_loads(tmp_path):
+    data, log = (
+        tiny.write(tmp_path / "rows.jsonl", [*tiny.groups(2), {"query": "q", "pos": [[1]], "neg": []}]),
+        tmp_path / "log",
+    )
+    codes, _ = Job(_train, {"train": data, "model": tmp_path / "never/read"}, ranks=2, log=log).finish(60)
+    assert codes == [2, 2]
+    assert (
+        log.read_text()
+        == f"error: {data}:3: a positive must be text, not [1]\nmend these rows, or use --skip-bad-rows\n"
+    )
