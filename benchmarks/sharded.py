@@ -38,7 +38,7 @@ class Config:
     )
     """BASE:STAGE:LORA_RANK. small and large are random, take the same adapter, and are ten times apart."""
     ranks: int = 2
-    repeats: int = 3
+    repeats: int = 5
 
 
 class Collectives(TorchDispatchMode):

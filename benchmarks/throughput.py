@@ -36,7 +36,7 @@ RERANKING = {
     "code": (MINILM, sets.code, 16, 4, 4),
     "trecqa": (MINILM, sets.trecqa, 16, 4, 7),
     "scifact": (MINILM, sets.scifact, 8, 4, 3),
-    "yes-no": (SMOLLM, sets.trecqa, 2, 8, 4),
+    "yes-no": (SMOLLM, sets.trecqa, 4, 8, 3),
 }
 LR, IMAGE_TOKENS = 1e-4, 64 if CUDA else 16
 

@@ -170,8 +170,11 @@ def memory_plan(cfg: Options, parameters: int, width: int, layers: int, ranks: i
     return {"zero": stage, "grad_checkpoint": recompute, "micro_tokens": max(512, int(fitting) // 512 * 512)}
 
 
-def resolve(cfg: OptionsT, source: Any, world: World, lr: float | None = None) -> OptionsT:
-    """Fill in what follows the model's size and the device, and print it. `lr` is a recipe's own default rate."""
+def resolve(cfg: OptionsT, source: Any, world: World, lr: float | None = None, cpu_tokens: int = 2048) -> OptionsT:
+    """Fill in what follows the model's size and the device, and print it.
+
+    `lr` and `cpu_tokens` are a recipe's own default rate, and its own token budget on a CPU.
+    """
     for notice in schedule.apply_precedence(vars(cfg))[1]:
         log.say(notice)
     cfg = replace(cfg, precision=choose_precision(cfg.precision, world.device))  # type: ignore[arg-type]
@@ -180,7 +183,7 @@ def resolve(cfg: OptionsT, source: Any, world: World, lr: float | None = None) -
     if world.device.type == "cuda":
         memory, most = torch.cuda.get_device_properties(world.device).total_memory, 16384
     else:  # on a CPU, larger micro-batches only spill out of the caches
-        memory, most = psutil.virtual_memory().total // (1 + max(world.gather(world.local_rank))), 2048
+        memory, most = psutil.virtual_memory().total // (1 + max(world.gather(world.local_rank))), cpu_tokens
     fit = memory_plan(cfg, source.parameters, source.width, source.layers, world.size, min(world.gather(memory)))
     fit["micro_tokens"] = cfg.micro_tokens or min(fit["micro_tokens"], most)
     tier = sum(source.parameters > limit for limit in (1e8, 1e9))

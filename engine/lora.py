@@ -157,7 +157,7 @@ def attach(
         if not (anywhere := targets or find_targets(model, outside=saved)[-1:]):  # PEFT insists on one target
             raise UserError("no linear layer is left for LoRA: use --full")
         config = peft.LoraConfig(
-            task_type="CAUSAL_LM" if model.can_generate() else "SEQ_CLS",
+            task_type=None if model.base_model is model else "CAUSAL_LM" if model.can_generate() else "SEQ_CLS",
             r=cfg.lora_rank,
             lora_alpha=cfg.lora_alpha or 2 * cfg.lora_rank,
             lora_dropout=cfg.dropout or 0.0,

@@ -168,8 +168,8 @@ def _initialise(model: Any, names: list[str], seed: int) -> None:
 
 def heads(model: Any) -> list[str]:
     """The modules that turn the backbone's hidden states into outputs."""
-    if model.base_model is model:
-        return ["lm_head"]
+    if model.base_model is model:  # a bare backbone, or T5
+        return ["lm_head"] * hasattr(model, "lm_head")
     return [
         name for name, child in model.named_children() if child is not model.base_model and list(child.parameters())
     ]

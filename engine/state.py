@@ -41,30 +41,34 @@ def buckets(shards: Mapping[str, Shard]) -> Iterator[dict[str, Shard]]:
 def _assemble(shards: list[Shard]) -> list[Tensor]:
     """One collective: each rank sends its parts to rank 0, which lays them side by side."""
     sizes = list(zip(*(shard.sizes or () for shard in shards), strict=True))  # by rank, then tensor
-    sent, main = torch.cat([shard.local for shard in shards]).to(_wire()), _rank() == 0
-    arriving = [sum(row) if main else 0 for row in sizes]
-    received = sent.new_empty(sum(arriving))
-    dist.all_to_all_single(received, sent, arriving, [len(sent)] + [0] * (len(sizes) - 1))
-    if not main:
+    own = [shard.local for shard in shards]
+    if _rank():
+        sent = torch.cat(own).to(_wire())
+        dist.all_to_all_single(sent.new_empty(0), sent, [0] * len(sizes), [len(sent)] + [0] * (len(sizes) - 1))
         return []
-    parts = received.split([size for row in sizes for size in row])
+    arriving = [0, *map(sum, sizes[1:])]
+    received = own[0].new_empty(sum(arriving), device=_wire())
+    dist.all_to_all_single(received, received.new_empty(0), arriving, [0] * len(sizes))
+    parts = own + list(
+        received.to(own[0].device).split([size for row in sizes[1:] for size in row]) if sizes[1:] else ()
+    )
     flat = torch.cat([part for at in range(len(shards)) for part in parts[at :: len(shards)]]).cpu()
     return [t.view(s.shape) for t, s in zip(flat.split([s.shape.numel() for s in shards]), shards, strict=True)]
 
 
 def gather(shards: Mapping[str, Shard]) -> dict[str, Tensor]:
     """Whole copies in host memory on rank 0, and {} elsewhere. One collective for each bucket and dtype."""
-    tensors = {}
+    tensors, main = {}, _rank() == 0
     for bucket in buckets(shards):
         by_dtype: dict[torch.dtype, list[str]] = {}
         for name, shard in bucket.items():
             if shard.sizes is not None:
                 by_dtype.setdefault(shard.local.dtype, []).append(name)
-            elif _rank() == 0:
+            elif main:
                 tensors[name] = shard.local.to("cpu", copy=True).view(shard.shape)
         for names in by_dtype.values():
             tensors.update(zip(names, _assemble([bucket[name] for name in names]), strict=False))
-    return {name: tensors[name] for name in shards} if _rank() == 0 else {}
+    return {name: tensors[name] for name in shards} if main else {}
 
 
 def scatter(shards: Mapping[str, Shard], read: Callable[[str], Tensor]) -> None:
@@ -93,9 +97,10 @@ def check_fit(where: Any, found: Mapping[str, Any], wanted: Mapping[str, Any]) -
 
 def _tensors(module: nn.Module, prefix: str, found: dict[str, Any]) -> dict[str, Any]:
     """What `state_dict` names, as the live objects. Several times faster, which a save's stall notices."""
-    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-        if tensor is not None and name not in module._non_persistent_buffers_set:
-            found[prefix + name] = tensor
+    for members in (module._parameters, module._buffers):
+        for name, tensor in members.items() if members else ():
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                found[prefix + name] = tensor
     for name, child in module._modules.items():
         if child is not None:
             _tensors(child, f"{prefix}{name}.", found)
@@ -126,9 +131,10 @@ def gather_adapter(peft_model: Any) -> dict[str, Tensor]:
         encoder = peft_model.prompt_encoder[peft_model.active_adapter]
         parts = _tensors(encoder, "", {})
         live |= parts
-    if empty := [key for key, tensor in live.items() if not zero.shape(tensor).numel()]:
+    shards = zero.weight_shards(live)
+    if empty := [key for key, shard in shards.items() if not shard.shape.numel()]:
         raise UserError(f"{empty[0]} is empty: it was copied while partitioned, and an empty tensor is never saved")
-    tensors = gather({key: zero.weight_shard(tensor) for key, tensor in live.items()})
+    tensors = gather(shards)
     if encoder is not None and tensors:
         fold = getattr(encoder, "fold", lambda parts: parts["embedding.weight"])
         tensors["prompt_embeddings"] = fold({name: tensors.pop(name) for name in parts})
@@ -137,9 +143,7 @@ def gather_adapter(peft_model: Any) -> dict[str, Tensor]:
 
 def model_shards(model: nn.Module) -> dict[str, Shard]:
     """All that `from_pretrained` needs of a model. A tied weight appears once, under the name that it is tied to."""
-    followers, shards, seen = getattr(model, "all_tied_weights_keys", {}), {}, set()
+    followers, unique = getattr(model, "all_tied_weights_keys", {}), {}  # type: ignore[var-annotated]
     for name, tensor in sorted(_tensors(model, "", {}).items(), key=lambda item: item[0] in followers):
-        if id(tensor) not in seen:
-            seen.add(id(tensor))
-            shards[name] = zero.weight_shard(tensor)
-    return shards
+        unique.setdefault(id(tensor), (name, tensor))
+    return zero.weight_shards(dict(unique.values()))

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from engine.errors import UserError
@@ -26,6 +27,7 @@ class Tokenizer:
         }
         longest_first = sorted(self.special.values(), key=len, reverse=True)
         self.pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self.frames = {texts: self._frame(texts) for texts in (1, 2)}
 
     def _encode_text(self, text: str) -> tuple[list[int], Offsets]:
         encoding = self._text.encode(text, add_special_tokens=False)
@@ -66,7 +68,7 @@ class Tokenizer:
                 start = found.end()
         return ids, offsets
 
-    def frame(self, texts: int) -> list[tuple[int | None, int]]:
+    def _frame(self, texts: int) -> list[tuple[int | None, int]]:
         """How the tokenizer frames one text or a pair, as (id, type id); None stands where each text goes."""
         probe = self._markup.encode(*["a"] * texts)
         frame, seen = [], set()
@@ -78,9 +80,16 @@ class Tokenizer:
                 seen |= set() if added else {owner}
         return frame
 
+    def framed(self, texts: Sequence[Any], limit: int) -> tuple[list[int], list[int], int]:
+        """One text or a pair as a stock call frames it: ids, type ids, and how many tokens were cut to fit `limit`."""
+        frame, parts = self.frames[len(texts)], [self.text(text) for text in texts]
+        removed = cut_longest(parts, sum(map(len, parts)) + len(frame) - len(texts) - limit)
+        runs = [(parts.pop(0) if token is None else [token], kind) for token, kind in frame]
+        return [token for ids, _ in runs for token in ids], [kind for ids, kind in runs for _ in ids], removed
+
     def leading(self) -> str:
         """The special tokens that a stock call puts before a text."""
-        tokens = [token for token, _ in self.frame(1)]
+        tokens = [token for token, _ in self.frames[1]]
         return "".join(self._markup.id_to_token(token) for token in tokens[: tokens.index(None)])
 
 

@@ -39,7 +39,7 @@ def main(cfg: Config) -> Path:
     source = models.fetch(cfg, world)
     renderer = chat.Renderer(source.tokenizer, cfg.chat_template)
     train, dev = formats.load(cfg, world, renderer)
-    cfg = resolve(cfg, source, world)
+    cfg = resolve(cfg, source, world, cpu_tokens=384)
     encoder = chat.Encoder(
         renderer, Packer(source.config, cfg.fast, world.device), source.max_length(cfg.max_length, 2048)
     )

@@ -123,8 +123,10 @@ def launch(ranks, *many, ok=True):
     return outcomes
 
 
-def tensors(folder, pattern="*.safetensors"):
-    return {name: t for path in sorted(Path(folder).glob(pattern)) for name, t in load_file(path).items()}
+def tensors(folder, pattern="*"):
+    return {
+        name: t for path in sorted(Path(folder).glob(f"{pattern}.safetensors")) for name, t in load_file(path).items()
+    }
 
 
 def gradients(out):

@@ -144,9 +144,6 @@ def test_the_run_file_ignores_labels_and_gives_trec_evals_metrics(model, rows, t
         assert printed[ours] == pytest.approx(sum(values[name] for values in theirs.values()) / 7)
     order, same, reordered = ([line.split()[:3] for line in outcome.out.open()] for outcome in (scored, other, listed))
     ranks = [int(line.split()[3]) for line in scored.out.open()]
-    assert (
-        order == same
-        and order != reordered
-        and all(a == b for a, b, rank in zip(order, reordered, ranks, strict=True) if rank > 2)
-    )
+    assert order == same and listed.out.read_text() != scored.out.read_text()
+    assert all(a == b for a, b, rank in zip(order, reordered, ranks, strict=True) if rank > 2)
     assert printed["with_ties"] == 0 and "one of the input files" in clobber.error

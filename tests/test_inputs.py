@@ -129,3 +129,17 @@ def test_built_in_templates_give_the_documented_ids(model):
     assert qwen.spec.answers == tuple(stock.convert_tokens_to_ids(["yes", "no"])) and bge.spec.answers == (
         stock.convert_tokens_to_ids("Yes"),
     )
+
+
+def test_a_listwise_prompt_orders_the_best_by_their_numbers_logits(model):
+    reranker, documents = Reranker(model("llama")), ["dog", "red fish", "a tree", "sun"]
+    best = [at for at, _ in reranker.rank("a cat", documents)[:3]]
+    listing = "".join(f"\nDocument {number}: {documents[at]}" for number, at in enumerate(best, 1))
+    text, tokenizer = reranker.spec.listwise.format(query="a cat", documents=listing), reranker.source.tokenizer.stock
+    logits = tiny.stock(model("llama"))(**tokenizer(text, return_tensors="pt")).logits[0, -1]
+    expected, found = (
+        logits[tokenizer.convert_tokens_to_ids(list("123"))],
+        reranker.score("a cat", documents, listwise=3),
+    )
+    assert [found[at] - found[best[0]] for at in best] == pytest.approx((expected - expected[0]).tolist(), abs=1e-5)
+    assert found.index(min(found)) not in best

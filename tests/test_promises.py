@@ -90,7 +90,7 @@ def test_promises(name, model, tmp_path):
 
     out = resumed.out
     assert sorted(path.name for path in out.glob("[!.]*/")) == ["best", "checkpoint-2", "checkpoint-6", "first", "last"]
-    first, best, last = (rig.tensors(out / alias, "[am]*.safetensors") for alias in ("first", "best", "last"))
+    first, best, last = (rig.tensors(out / alias, "[am]*") for alias in ("first", "best", "last"))
     for outcome in (unbroken, resumed, again):
         rig.assert_close(outcome.live, best, 0)
     assert any(not torch.equal(best[key], last[key]) for key in best)

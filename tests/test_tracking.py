@@ -1,5 +1,6 @@
 """The real trackers, offline; plots; and the screen."""
 
+import contextlib
 import json
 import sys
 from unittest.mock import patch
@@ -11,8 +12,10 @@ import rig
 from PIL import Image
 
 
+@contextlib.contextmanager
 def broken_tensorboard():
-    return patch("torch.utils.tensorboard.SummaryWriter.add_scalar", side_effect=OSError("disk on fire"))
+    with patch("torch.utils.tensorboard.SummaryWriter.add_scalar", side_effect=OSError("disk on fire")):
+        yield
 
 
 def test_a_resumed_run_continues_its_trackers_and_is_plotted(model, rows, tmp_path, monkeypatch):

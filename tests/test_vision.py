@@ -95,7 +95,7 @@ def test_gradients_with_pictures_on_one_rank_on_the_other_and_on_neither(kind, m
             "grad_checkpoint": at % 3 == 0,
             "micro_tokens": (40, 999)[at % 5 % 2],
         }
-        many.append(rig.GRADIENTS | options | own)
+        many.append(rig.GRADIENTS | options | own | {"image_tokens": 16})
     for (mix, frozen, _), outcome in zip(cases, rig.launch(2, *many), strict=True):
         stock = reference.trainable(model(kind))
         score = stock_scorer(stock, model(kind), folder)
@@ -139,6 +139,7 @@ def test_parts_have_their_own_modes_and_rates_and_all_is_in_every_checkpoint(kin
         "save_every": 1,
         "keep": 0,
     }
+    base["image_tokens"] = 16
     rates = {"lr": 0.01, "tower_lr": 0.02, "projector_lr": 0.03, "warmup_steps": 0, "eps": 1e-12}
     mixed, other = rig.launch(
         2,

@@ -123,7 +123,9 @@ def save(kind, folder, **options):
 
 def stock(folder, adapter=None):
     """A model as stock transformers and PEFT load it, without dropout."""
-    model = getattr(T, T.AutoConfig.from_pretrained(folder).architectures[0]).from_pretrained(folder)
+    model = getattr(T, T.AutoConfig.from_pretrained(folder).architectures[0]).from_pretrained(
+        folder, dtype=torch.float32
+    )
     return (peft.PeftModel.from_pretrained(model, adapter, is_trainable=False) if adapter else model).eval()
 
 

@@ -12,7 +12,6 @@ from engine.data.values import BadRow, as_id, as_text, first_key, is_number, sho
 from engine.distributed import World
 from engine.errors import UserError
 from engine.models import Source
-from engine.text import cut_longest
 
 TEXT = ("text", "sentence", "text1", "sentence1", "premise", "question1", "question", "source", "input")
 SECOND = ("text2", "sentence2", "hypothesis", "question2", "sentence")
@@ -94,8 +93,7 @@ class Encoder:
         self.tokenizer, self.classes, self.to_text = source.tokenizer, classes, source.config.is_encoder_decoder
         self.n_tokens, self.max_target = 0 if cfg.full else cfg.n_tokens, cfg.max_target_length
         self.max_length = source.max_length(cfg.max_length, 512)
-        self.frames = {count: self.tokenizer.frame(count) for count in (1, 2)}
-        if self.max_length - self.n_tokens <= len(self.frames[2]):
+        if self.max_length - self.n_tokens <= len(self.tokenizer.frames[2]):
             raise UserError(f"--n-tokens {cfg.n_tokens} leaves no room for text within --max-length {self.max_length}")
         if not self.to_text and (cfg.label_words or not classes):
             raise UserError(f"--model {source.name} only classifies: targets and --label-words need T5 or BART")
@@ -107,7 +105,9 @@ class Encoder:
             raise UserError(
                 f"--label-words needs a word, or LABEL=WORD, for each of {', '.join(classes) or 'no classes'}"
             )
-        self.word_ids = [self._framed([word], self.max_target)[0] for word in self.words] if self.to_text else []
+        self.word_ids = (
+            [self.tokenizer.framed([word], self.max_target)[0] for word in self.words] if self.to_text else []
+        )
         if len({tuple(ids) for ids in self.word_ids}) < len(self.word_ids):
             raise UserError("two classes have the same tokens: give them other --label-words")
         self.settings = {"task": "prompt", "classes": classes, "label_words": self.words, "max_length": self.max_length}
@@ -116,22 +116,16 @@ class Encoder:
     def save(self, folder: Path) -> None:
         (folder / "zeroloop.json").write_text(files.to_json(self.settings))
 
-    def _framed(self, texts: list[Any], limit: int) -> tuple[list[int], list[int], int]:
-        frame, parts = self.frames[len(texts)], [self.tokenizer.text(text) for text in texts]
-        removed = cut_longest(parts, sum(map(len, parts)) + len(frame) - len(texts) - limit)
-        runs = [(parts.pop(0) if token is None else [token], kind) for token, kind in frame]
-        return [token for ids, _ in runs for token in ids], [kind for ids, kind in runs for _ in ids], removed
-
     def cost(self, row: dict[str, Any]) -> float:
         return min(self.n_tokens + sum(map(len, row["texts"])) / 4, self.max_length)
 
     def encode(self, row: dict[str, Any]) -> list[Piece]:
-        ids, types, removed = self._framed(row["texts"], self.max_length - self.n_tokens)
+        ids, types, removed = self.tokenizer.framed(row["texts"], self.max_length - self.n_tokens)
         if "label" in row:
             number = self.classes.index(row["label"])
             answer = self.word_ids[number] if self.to_text else [number]
         else:
-            answer, _, more = self._framed([row["target"]], self.max_target)
+            answer, _, more = self.tokenizer.framed([row["target"]], self.max_target)
             removed += more
         counts = {"tokens": len(ids) + self.n_tokens, "rows cut": int(removed > 0), "tokens cut": removed}
         return [Piece((ids, types, answer), (1, len(ids) + self.n_tokens), len(answer), counts=counts)]

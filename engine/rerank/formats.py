@@ -181,7 +181,7 @@ def name_columns(cells: list[Any]) -> list[str]:
     """What a table with no header holds, judged by its first row."""
     numeric = [at for at, cell in enumerate(cells) if is_number(cell)]
     if len(cells) == 3 and numeric in ([1], [2]):
-        return ["query", "label", "document"] if numeric == [1] else ["query", "document", "label"]
+        return ["query", "score", "document"] if numeric == [1] else ["query", "document", "score"]
     if numeric or len(cells) < 2:
         raise BadRow(f"can't tell what the columns of {shown(cells)} are: add a header, or --columns query=1 …")
     return ["query", "positive", *(f"negative_{number}" for number in range(1, len(cells) - 1))]

@@ -44,7 +44,7 @@ class InputBuilder:
 
     def __init__(self, source: Source, spec: Spec, packer: Packer, budget: Any, pointwise: bool = True) -> None:
         self.tokenizer, self.spec, self.packer = source.tokenizer, spec, packer
-        self.budget, self.pointwise, self.frame = budget, pointwise, source.tokenizer.frame(2)
+        self.budget, self.pointwise, self.frame = budget, pointwise, source.tokenizer.frames[2]
         self.family = vision.family(source, spec.image_tokens) if spec.scorer == "vision" else None
         self.has_types = spec.template is None and "token_type_ids" in source.tokenizer.stock.model_input_names
         self.reads_last = is_decoder(source)

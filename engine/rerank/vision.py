@@ -117,7 +117,15 @@ class Llava(Family):
         return [self.token] * self.longest
 
     def features(self, tower: Any, inputs: dict[str, Tensor]) -> Tensor:
-        hidden = tower(inputs["pixel_values"], output_hidden_states=True).hidden_states
+        # `output_hidden_states` takes them from inside the layers, past the hooks by which ZeRO-3 reduces gradients.
+        hidden: list[Tensor] = []
+        hooks = [
+            layer.register_forward_pre_hook(lambda _, args: hidden.append(args[0])) for layer in tower.encoder.layers
+        ]
+        hooks.append(tower.encoder.register_forward_hook(lambda _, args, out: hidden.append(out.last_hidden_state)))
+        tower(inputs["pixel_values"])
+        for hook in hooks:
+            hook.remove()
         return torch.cat([hidden[at][:, self.skip :] for at in np.atleast_1d(self.config.vision_feature_layer)], -1)
 
 

@@ -87,7 +87,7 @@ def _steps(run: Path) -> list[int]:
     return sorted(int(path.name.partition("-")[2]) for path in run.glob("checkpoint-*"))
 
 
-def _report(run: Path, step: int, scratch: Path, tune: Any) -> None:
+def _report(run: Path, step: int, scratch: Path, tune: Any, notes: dict[str, float]) -> None:
     """Hand Ray a run folder that resumes from `step`. The run keeps every checkpoint, and only this deletes any."""
     manifest = json.loads((run / f"checkpoint-{step}/manifest.json").read_bytes())
     needed = {step, manifest["best"].get("step", step)}
@@ -100,7 +100,8 @@ def _report(run: Path, step: int, scratch: Path, tune: Any) -> None:
             for name in (f"checkpoint-{kept}" for kept in needed):
                 shutil.copytree(run / name, Path(staged, name), copy_function=_link)
             tune.report(
-                metrics_of(manifest) | {"evaluation": evaluation}, checkpoint=tune.Checkpoint.from_directory(staged)
+                metrics_of(manifest) | notes | {"evaluation": evaluation},
+                checkpoint=tune.Checkpoint.from_directory(staged),
             )
     for old in (old for old in _steps(run) if old < step and old not in needed):
         shutil.rmtree((run / f"checkpoint-{old}").rename(scratch / "reported"))
@@ -113,13 +114,15 @@ def run_trial(sampled: dict[str, Any], launch: Launch) -> None:
         scratch, run = Path(name), Path(name, "run")
         if checkpoint := tune.get_checkpoint():
             checkpoint.to_directory(str(run))
-        reported = max(_steps(run), default=-1)
+        reported, began, notes = max(_steps(run), default=-1), time.monotonic(), dict[str, float]()
         ranks = _start(launch, [*launch.argv(sampled), "--keep=0", "--save-every=None", f"--out={run}"], scratch)
         try:
             while True:
                 codes = [rank.poll() for rank in ranks]
+                if (run / "config.json").exists():
+                    notes.setdefault("start_up_s", time.monotonic() - began)
                 for step in (step for step in _steps(run) if step > reported):
-                    _report(run, step, scratch, tune)  # this is where Ray stops a trial, by an exception
+                    _report(run, step, scratch, tune, notes)  # this is where Ray stops a trial, by an exception
                     reported = step
                 if None not in codes or any(codes):
                     break

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-CHUNK_LOGITS = 1 << 24
+CHUNK_LOGITS = 1 << 23
 
 
 def _finish(config: Any, logits: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ class _ChunkedLoss(torch.autograd.Function):
     ) -> Any:
         wanted = [train and needed for needed in ctx.needs_input_grad[:3]]
         losses, by_hidden, by_weight, by_bias = [], [], 0, 0
-        size = max(1, CHUNK_LOGITS * (8 if hidden.is_cuda else 1) // len(weight))
+        size = max(1, CHUNK_LOGITS * (16 if hidden.is_cuda else 1) // len(weight))
         for rows, labels, kept in zip(hidden.split(size), targets.split(size), mask.split(size), strict=True):
             logits = nn.functional.linear(rows, weight, bias).requires_grad_(any(wanted))
             with torch.enable_grad():

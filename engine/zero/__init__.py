@@ -1,7 +1,7 @@
 """The only code that touches DeepSpeed's private attributes."""
 
 from engine.zero.optimizer import KINDS, adopt, counters, optimizer_shards, outcome, publish_masters, set_counters
-from engine.zero.weights import Shard, fetch_by_layer, shape, skip_compiled_ops, weight_shard, whole
+from engine.zero.weights import Shard, fetch_by_layer, shape, skip_compiled_ops, weight_shards, whole
 
 __all__ = [
     "KINDS",
@@ -15,6 +15,6 @@ __all__ = [
     "set_counters",
     "shape",
     "skip_compiled_ops",
-    "weight_shard",
+    "weight_shards",
     "whole",
 ]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from engine.errors import UserError
 from engine.zero.weights import Shard, check_version, unknown_layout, window
 
 import torch
@@ -55,6 +56,7 @@ def optimizer_shards(engine: Any, kinds: tuple[str, ...] = KINDS) -> dict[str, S
     """This rank's live part of every master and moment, as `KIND/PARAMETER NAME`, in one order on all ranks."""
     places = {id(p): (master, offset) for p, master, offset in _places(engine)}
     stage, shards = engine.zero_optimization_stage(), {}
+    where = engine.global_rank, engine.world_size
     for name, p in engine.module.named_parameters():
         if id(p) not in places:
             continue
@@ -63,9 +65,11 @@ def optimizer_shards(engine: Any, kinds: tuple[str, ...] = KINDS) -> dict[str, S
             flat = (master if kind == "master" else _state(engine, master)[kind]).detach().view(-1)
             if stage == 3:
                 each = p.ds_tensor.ds_numel
-                shards[f"{kind}/{name}"] = window(flat[offset : offset + each], p.ds_shape, 0, each)
+                shards[f"{kind}/{name}"] = window(flat[offset : offset + each], p.ds_shape, 0, each, *where)
             else:
-                shards[f"{kind}/{name}"] = window(flat, p.shape, offset, len(flat)) if stage else Shard(p.shape, flat)
+                shards[f"{kind}/{name}"] = (
+                    window(flat, p.shape, offset, len(flat), *where) if stage else Shard(p.shape, flat)
+                )
     return shards
 
 
@@ -97,11 +101,24 @@ def set_counters(engine: Any, saved: dict[str, Any]) -> None:
         vars(engine.optimizer.loss_scaler).update(saved["loss_scaler"])
 
 
+def _refuse_unreduced_gradients(outer: Any) -> None:
+    step = outer.step
+
+    def checked() -> Any:
+        if any(p.grad is not None for group in outer.fp16_groups for p in group):
+            raise UserError("a gradient bypassed ZeRO-3, as one through output_hidden_states does: use --zero 2")
+        return step()
+
+    outer.step = checked
+
+
 def adopt(engine: Any) -> None:
-    """Make a new engine at stage 0 behave as the other stages do."""
+    """Make a new engine behave alike at every stage."""
     if engine.fp16_enabled() and not engine.zero_optimization_stage():
         raise unknown_layout("stage 0 does not scale the loss in fp16")
     set_counters(engine, counters(engine) | {"adam_step": 0})  # in bf16, DeepSpeed has taken a dummy step
+    if engine.zero_optimization_stage() == 3:
+        _refuse_unreduced_gradients(engine.optimizer)
     if engine.optimizer is not _inner(engine):
         return
     # In fp32 DeepSpeed neither reports the norm nor skips a non-finite update, so the clipping moves here.

@@ -1,6 +1,7 @@
 """Where a parameter's elements are, and how ZeRO-3 fetches them."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -44,12 +45,15 @@ class Shard(NamedTuple):
     sizes: tuple[int, ...] | None = None  # elements on each rank; None where every rank holds the whole
 
 
-def window(flat: Tensor, whole_shape: torch.Size, start: int, each: int) -> Shard:
+@functools.cache
+def _sizes(start: int, end: int, each: int, ranks: int) -> tuple[int, ...]:
+    return tuple(max(0, min(end, (rank + 1) * each) - max(start, rank * each)) for rank in range(ranks))
+
+
+def window(flat: Tensor, whole_shape: torch.Size, start: int, each: int, rank: int, ranks: int) -> Shard:
     """The shard of a tensor that begins at `start` in a buffer of which each rank holds `each` elements as `flat`."""
-    end, rank = start + whole_shape.numel(), dist.get_rank()
-    sizes = tuple(max(0, min(end, (r + 1) * each) - max(start, r * each)) for r in range(dist.get_world_size()))
-    first = max(0, start - rank * each)
-    return Shard(whole_shape, flat[first : first + sizes[rank]] if sizes[rank] != flat.shape[0] else flat, sizes)
+    sizes, first = _sizes(start, start + whole_shape.numel(), each, ranks), max(0, start - rank * each)
+    return Shard(whole_shape, flat if sizes[rank] == each else flat[first : first + sizes[rank]], sizes)
 
 
 def shape(parameter: Tensor) -> torch.Size:
@@ -57,14 +61,17 @@ def shape(parameter: Tensor) -> torch.Size:
     return getattr(parameter, "ds_shape", parameter.shape)
 
 
-def weight_shard(parameter: Any) -> Shard:
-    part = getattr(parameter, "ds_tensor", None)
-    if part is None:
-        return Shard(parameter.shape, parameter.detach().reshape(-1))
+def weight_shards(parameters: Mapping[str, Any]) -> dict[str, Shard]:
     check_version()
-    if hasattr(part, "ds_quant_scale") or part.shape[0] != -(-parameter.ds_numel // dist.get_world_size()):
-        raise unknown_layout("a parameter is not held as one plain slice a rank")
-    return window(part, parameter.ds_shape, 0, part.shape[0])
+    shards, (rank, ranks) = {}, (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    for name, parameter in parameters.items():
+        if (part := getattr(parameter, "ds_tensor", None)) is None:
+            shards[name] = Shard(parameter.shape, parameter.detach().reshape(-1))
+        elif hasattr(part, "ds_quant_scale") or part.numel() != -(-parameter.ds_numel // ranks):
+            raise unknown_layout(f"{name} is not held as one plain slice a rank")
+        else:
+            shards[name] = window(part, parameter.ds_shape, 0, part.numel(), rank, ranks)
+    return shards
 
 
 def whole(parameters: Iterable[Tensor], write: bool = False) -> AbstractContextManager[Any]:

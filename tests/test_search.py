@@ -1,0 +1,155 @@
+"""The search, on real Ray that stays on loopback."""
+
+import json
+import shlex
+
+from engine import flags
+from engine.checkpoint import store
+from engine.distributed import free_port
+from engine.errors import UserError
+from engine.search import space, trial
+from recipes import lora_rerank, tune_search
+
+import psutil
+import pytest
+import rig
+
+SEARCH = rig.ROOT / "recipes/tune_search.py"
+TWO_NODES = """
+import sys
+from engine.search import cluster
+with cluster.private():
+    from ray.cluster_utils import Cluster
+    nodes = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False, "object_store_memory": 1 << 27})
+    nodes.add_node(num_cpus=1, object_store_memory=1 << 27)
+print("address", nodes.address, flush=True)
+import time; time.sleep(600)
+"""
+
+
+def test_the_space_is_checked_against_the_recipe(tmp_path):
+    (file := tmp_path / "space.toml").write_text('lr = { loguniform = [1e-4, 1e-3] }\nloss = ["bce", "softmax"]')
+    found = space.read(
+        ["lora-rank=int:2:4", "clip=uniform:0:1", "lora_dora=true,false"], str(file), lora_rerank.Config, {}
+    )
+    assert found == {
+        "lr": ("loguniform", [1e-4, 1e-3]),
+        "loss": ("choice", ["bce", "softmax"]),
+        "lora_rank": ("int", [2, 4]),
+        "clip": ("uniform", [0, 1]),
+        "lora_dora": ("choice", [True, False]),
+    }
+    for entry, message in (
+        ("lrr=1,2", "did you mean --lr"),
+        ("lr=uniform:2:1", "the lower first"),
+        ("seed=-1,1", "--seed must be"),
+        ("out=a,b", "by the search"),
+    ):
+        with pytest.raises(UserError, match=message):
+            tune_search.main(flags.parse(tune_search.Config, ["--space", entry, "--out", str(tmp_path / "out")]))
+    assert not (tmp_path / "out").exists()
+    launch = trial.Launch("", "", "", 1, {"epochs": 3, "warmup_steps": 0, "instruction": "--a b"})
+    assert launch.argv({"max_steps": 5, "warmup_ratio": 0.5}) == [
+        "--warmup-steps=0",
+        "--instruction=--a b",
+        "--max-steps=5",
+    ]
+
+
+def test_the_first_dev_sets_metrics_have_bare_names():
+    manifest = {
+        "metrics": {"a/loss": 1.0, "b/loss": 2.0},
+        "best": {"metric": "b/loss", "sign": -1},
+        "step": 3,
+        "settings": {"total_steps": 4},
+    }
+    assert trial.metrics_of(manifest).items() >= {"loss": 1.0, "a/loss": 1.0, "score": -2.0}.items()
+
+
+def edited_recipe(folder, line):
+    """A user's copy, with a flag of its own and one more line after each step."""
+    text = (
+        (rig.ROOT / "recipes/lora_rerank.py").read_text().replace("path=True)\n", "path=True)\n    mine: int = 0\n", 1)
+    )
+    (path := folder / "mine.py").write_text(
+        text.replace("            run.log(step, total)\n", f"            run.log(step, total)\n            {line}\n")
+    )
+    return path
+
+
+def survivors(marker):
+    return [p for p in psutil.process_iter(["cmdline"]) if any(str(marker) in word for word in p.info["cmdline"] or ())]
+
+
+def test_a_killed_search_of_two_rank_trials_resumes_and_its_command_makes_the_winner_again(model, rows, tmp_path):
+    out, log, hold = tmp_path / "search", tmp_path / "log", tmp_path / "hold"
+    recipe = edited_recipe(
+        tmp_path, f"while step.number == 3 and Path({str(hold)!r}).exists(): __import__('time').sleep(0.1)"
+    )
+    fixed = rig.words(
+        {
+            "model": model("bert"),
+            "train": rows[0],
+            "dev": rows[0],
+            "batch_size": 4,
+            "max_steps": 4,
+            "eval_every": 2,
+            "dropout": 0.1,
+        }
+    )
+    options = rig.words(
+        {"recipe": recipe, "space": ["lr=0.05,1e-9", "lora_rank=3"], "search": "grid", "ranks_per_trial": 2, "out": out}
+    )
+    hold.touch()
+    with rig.process("python", SEARCH, *options, "--", *fixed, log=log) as search:
+        rig.wait_for(lambda: "step 2:" in log.read_text() or search.poll() is not None)
+        rig.wait_for(
+            lambda: (
+                any("checkpoint_000001" in p.read_text() for p in out.glob("ray/experiment_state*"))
+                or search.poll() is not None
+            )
+        )
+        family = psutil.Process(search.pid).children(recursive=True)
+        search.kill()
+        rig.wait_for(lambda: not any(p.is_running() and p.status() != "zombie" for p in family), 40)
+    hold.unlink()
+    with rig.process("python", SEARCH, *options, "--", *fixed, log=log) as search:
+        assert search.wait(240) == 0, log.read_text()
+    assert "resuming the search" in log.read_text() and log.read_text().count("step 0:") == 2 and not survivors(recipe)
+    summary, best = json.loads((out / "trials.json").read_text()), store.verify(out / "best")
+    assert [(row["lr"], row["steps"]) for row in summary["trials"]] == [(0.05, 4), (1e-9, 2)]  # ASHA stopped the second
+    assert (best["settings"]["lr"], best["settings"]["lora_rank"]) == (0.05, 3) and best["step"] > 0
+    assert all(len(list(one.glob("checkpoint_*"))) <= 2 for one in out.glob("ray/trial-*"))
+    program, *argv = shlex.split(summary["command"])
+    with rig.process(program, f"--master_port={free_port()}", *argv, log=log) as again:
+        assert again.wait(120) == 0
+    rig.assert_close(rig.tensors(out / "again/best"), rig.tensors(out / "best"), 0)
+
+
+def test_optuna_on_two_nodes_with_a_trial_that_goes_on_after_a_crash_and_one_that_cannot(model, rows, tmp_path):
+    out, log, nodes = tmp_path / "search", tmp_path / "log", tmp_path / "nodes.log"
+    # Both crash at step 3. The one that gets there first does so again, and the other only in a fresh run.
+    claim = f"open({str(tmp_path / 'order')!r}, 'a').write(f'{{cfg.lr}} ')"
+    first = f"open({str(tmp_path / 'order')!r}).read().split()[0] == str(cfg.lr)"
+    recipe = edited_recipe(
+        tmp_path, f"{claim}; run.writing.result(); assert step.number != 3 or (done and not {first})"
+    )
+    fixed = rig.words({"model": model("bert"), "train": rows[0], "dev": rows[0], "max_steps": 4, "eval_every": 1})
+    with rig.process("python", "-c", TWO_NODES, log=nodes):
+        address = rig.wait_for(lambda: nodes.read_text().partition("address 127.0.0.1")[2].strip())
+        options = {
+            "recipe": recipe,
+            "space": "lr=loguniform:1e-3:1e-1",
+            "search": "optuna",
+            "trials": 2,
+            "asha": False,
+            "metric": "AP",
+        }
+        argv = rig.words(options | {"address": f"127.0.0.1{address}", "out": out})
+        with rig.process("python", SEARCH, *argv, "--", *fixed, log=log, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0) as search:
+            assert search.wait(240) == 0, log.read_text()
+    trials = json.loads((out / "trials.json").read_text())["trials"]
+    assert sorted(row["state"] for row in trials) == ["failed", "finished"] and all("dev/AP" in row for row in trials)
+    assert (
+        "failed: AssertionError" in log.read_text() and log.read_text().count("step 0:") == 2 and not survivors(recipe)
+    )
