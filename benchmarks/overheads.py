@@ -39,9 +39,9 @@ def _train(argv: Any, after_step: Any) -> list[float]:
     return times
 
 
-def stage_costs(*argv: Any) -> tuple[list[float], int]:
+def stage_costs(steps: int, *argv: Any) -> tuple[list[float], int]:
     """The steps' seconds, and the most bytes of parameters that this rank held: its shards, and what was gathered."""
-    held, parameters = [0], list[Any]()
+    held, parameters, done = [0], list[Any](), list[int]()
     adamw, fetch = freeze.adamw, PartitionedParameterCoordinator.fetch_sub_module
 
     def remember(model: Any, *args: Any) -> Any:
@@ -49,6 +49,8 @@ def stage_costs(*argv: Any) -> tuple[list[float], int]:
         return adamw(model, *args)
 
     def measure(*_: Any) -> None:
+        if len(done) < steps - 1:  # only in the last step, whose time is left out
+            return
         sharded = [p for p in parameters if hasattr(p, "ds_tensor")]
         elements = sum(p.ds_tensor.numel() + p.ds_numel * (p.ds_status.name != "NOT_AVAILABLE") for p in sharded)
         held[0] = max(held[0], (elements or sum(p.numel() for p in parameters)) * common.DTYPE.itemsize)
@@ -57,12 +59,13 @@ def stage_costs(*argv: Any) -> tuple[list[float], int]:
         patch.object(freeze, "adamw", remember),
         patch.object(PartitionedParameterCoordinator, "fetch_sub_module", lambda *a, **k: measure(fetch(*a, **k))),
     ):
-        return _train(argv, measure), held[0]
+        times = _train(argv, lambda step, _: measure(done.append(step.number)))  # type: ignore[func-returns-value]
+    return times[:-1], held[0]
 
 
 def against_bare_loop(*argv: Any) -> tuple[float, float]:
     """After each of the recipe's steps, plain PyTorch takes the same one on a second model, already collated."""
-    bare, twin = [], SimpleNamespace()
+    bare, twin = list[float](), SimpleNamespace()
 
     def after_step(step: batches.Step, built_from: Any) -> None:
         cfg = built_from[0]

@@ -86,7 +86,7 @@ def sft(
     from trl import SFTConfig, SFTTrainer
 
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=DTYPE, use_cache=False)
-    more = {
+    more: dict[str, Any] = {
         "warmup_steps": 0,
         "lr_scheduler_type": "constant",
         "logging_steps": 1,

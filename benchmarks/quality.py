@@ -24,7 +24,7 @@ import tyro
 
 Work = Literal["trecqa", "banking77", "scifact", "emoji", "sst2", "intents"]
 # Steps, queries a step, seeds, test queries.
-RERANKING = {"trecqa": (10, 16, 3, 100), "banking77": (20, 16, 3, 150), "scifact": (8, 8, 1, 50)}
+RERANKING = {"trecqa": (10, 16, 3, 100), "banking77": (16, 16, 2, 120), "scifact": (6, 8, 1, 40)}
 # Model, its flags, the rate of PEFT's prompt tuning (our default), and the kinds.
 PROMPTS = {
     "sst2": (

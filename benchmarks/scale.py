@@ -47,7 +47,7 @@ def one_step(data: Path) -> tuple[float, int]:
 def main(cfg: Config) -> None:
     rng, rows, least = random.Random(0), [], 0
     texts = [
-        " ".join(rng.choices("the of search engine ranks many documents quickly".split(), k=20)) for _ in range(999)
+        " ".join(rng.choices(["the", "of", "search", "engine", "ranks", "many", "documents", "quickly"], k=20)) for _ in range(999)
     ]
     for size in cfg.sizes:
         with tempfile.TemporaryDirectory() as scratch:

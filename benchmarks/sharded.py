@@ -27,18 +27,10 @@ Contenders = dict[str, Callable[[Path], Any]]
 
 @dataclass(frozen=True)
 class Config:
-    cases: tuple[str, ...] = (
-        "smollm:3:16",
-        "smollm:3:64",
-        "smollm:2:16",
-        "small:0:16",
-        "small:1:16",
-        "small:3:16",
-        "large:3:16",
-    )
+    cases: tuple[str, ...] = ("smollm:3:16", "small:3:16", "large:3:16", "small:3:64", "small:2:16", "small:0:16")
     """BASE:STAGE:LORA_RANK. small and large are random, take the same adapter, and are ten times apart."""
     ranks: int = 2
-    repeats: int = 5
+    repeats: int = 3
 
 
 class Collectives(TorchDispatchMode):
@@ -67,7 +59,7 @@ def _trainer(base: str, stage: int, rank: int) -> Any:
     config = peft.LoraConfig(r=rank, target_modules="all-linear", task_type="CAUSAL_LM")
     sharding = {"stage": stage, "reduce_bucket_size": 1e7, "stage3_gather_16bit_weights_on_model_save": True}
     deepspeed = {"train_batch_size": "auto", "train_micro_batch_size_per_gpu": "auto", "bf16": {"enabled": "auto"}}
-    more = {
+    more: dict[str, Any] = {
         "max_steps": 1,
         "warmup_steps": 0,
         "use_cpu": False,
@@ -92,7 +84,7 @@ def measure(
     os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # or accelerate gives each rank every core
     base, stage, rank = case.split(":")
     trainer = _trainer(base, int(stage), int(rank))
-    scratch, rows, results = Path(world.on_main(tempfile.mkdtemp)), [], {}
+    scratch, rows, results = Path(world.on_main(tempfile.mkdtemp)), list[dict[str, Any]](), {}
     for number, (name, call) in enumerate(contenders(trainer).items()):
         folder = scratch / str(number)
         if trainer.model_wrapped.zero_optimization_stage() == 3:

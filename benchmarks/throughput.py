@@ -36,7 +36,7 @@ RERANKING = {
     "code": (MINILM, sets.code, 16, 4, 4),
     "trecqa": (MINILM, sets.trecqa, 16, 4, 7),
     "scifact": (MINILM, sets.scifact, 8, 4, 3),
-    "yes-no": (SMOLLM, sets.trecqa, 4, 8, 3),
+    "yes-no": (SMOLLM, sets.trecqa, 2, 8, 4),
 }
 LR, IMAGE_TOKENS = 1e-4, 64 if CUDA else 16
 
@@ -67,10 +67,10 @@ def matmul_rate() -> float:
 
 def measured(contender: Callable[..., Any], *args: Any) -> dict[str, Any]:
     """Watch any trainer from outside: when it updates, and how many tokens it embeds."""
-    ticks, embedded, began = [], [0], []
+    ticks, embedded, began = list[float](), [0], list[float]()
 
     def count(module: Any, inputs: Any) -> None:
-        began.append(clock()) if not began else None
+        began[:] = began or [clock()]
         if isinstance(module, torch.nn.Embedding) and module.num_embeddings > 10_000 and ticks:
             embedded[0] += inputs[0].numel()
 
@@ -261,9 +261,9 @@ def fine_tuning(cfg: Config, scratch: Path) -> list[dict[str, Any]]:
 
 
 def stages(cfg: Config, scratch: Path) -> list[dict[str, Any]]:
-    rows = common.write_rows(scratch / "rows", sets.drawn(sets.trecqa(cfg.data, "train"), 10 * cfg.scale, 8))
+    rows = common.write_rows(scratch / "rows", sets.drawn(sets.trecqa(cfg.data, "train"), 12 * cfg.scale, 8))
     argv = ("--model", SMOLLM, "--train", rows, "--batch-size", 2)
-    found = {stage: common.run(overheads.stage_costs, *argv, "--zero", stage, ranks=2) for stage in (1, 2, 3)}
+    found = {stage: common.run(overheads.stage_costs, 6 * cfg.scale, *argv, "--zero", stage, ranks=2) for stage in (1, 2, 3)}
     return [
         {
             "stage": stage,

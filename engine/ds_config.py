@@ -8,6 +8,7 @@ from engine import log, zero
 from engine.config import Options, dashed
 from engine.errors import UserError
 
+import torch
 from torch import nn
 
 # Entries that a flag stands for.
@@ -79,7 +80,7 @@ def deepspeed_config(cfg: Options, model: nn.Module | None = None) -> dict[str, 
         # A whole layer is fetched in one collective (zero.fetch_by_layer). Persistent parameters would cost
         # one each after every step, and reuse would keep a small model gathered.
         sharding |= {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
-        sharding["stage3_prefetch_bucket_size"] = 1_000_000
+        sharding["stage3_prefetch_bucket_size"] = 50_000_000 if torch.cuda.is_available() else 0  # a CPU can't overlap
     if cfg.offload:
         for part in ("optimizer", "param") if cfg.zero == 3 else ("optimizer",):
             sharding[f"offload_{part}"] = {"device": "cpu"}

@@ -111,7 +111,8 @@ def test_a_killed_search_of_two_rank_trials_resumes_and_its_command_makes_the_wi
         )
         family = psutil.Process(search.pid).children(recursive=True)
         search.kill()
-        rig.wait_for(lambda: not any(p.is_running() and p.status() != "zombie" for p in family), 40)
+        left = psutil.wait_procs(family, 20)[1]
+        assert not [p.cmdline()[:3] for p in left if p.status() != "zombie"]
     hold.unlink()
     with rig.process("python", SEARCH, *options, "--", *fixed, log=log) as search:
         assert search.wait(240) == 0, log.read_text()

@@ -1,5 +1,6 @@
 """A Ray to search on: a cluster that is there, or a private one that talks to nothing but loopback."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ def private() -> Iterator[Any]:
 def connected(address: str | None) -> Iterator[Any]:
     """Yields ray.tune."""
     os.environ.setdefault("TUNE_GLOBAL_CHECKPOINT_S", "2")  # a killed search resumes from the last of these
+    os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")  # the only way in which verbose=0 is silent
     options = {"logging_level": "ERROR", "log_to_driver": False}
     if address:
         try:
@@ -35,7 +37,9 @@ def connected(address: str | None) -> Iterator[Any]:
         with private() as ray:
             ray.init("local", num_cpus=usable_cores(), include_dashboard=False, object_store_memory=1 << 27, **options)
     try:
-        yield require("ray.tune", "tune")
+        tune = require("ray.tune", "tune")
+        logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # failed trials are reported at the end
+        yield tune
     finally:
         ray.shutdown()
 

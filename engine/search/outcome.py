@@ -21,6 +21,9 @@ def narrator(tune: Any) -> Any:
             name = result["metric"]
             log.say(f"trial-{trial.trial_id}, step {result['step']}: {name} {result[name]:.4f}")
 
+        def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+            log.warn(f"trial-{trial.trial_id} has failed; the others go on")
+
     return Narrator()
 
 
