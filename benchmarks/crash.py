@@ -49,10 +49,10 @@ def main(cfg: Config, scratch: Path) -> None:
         while row["kills"] < (quota := len(range(stage, cfg.kills, 4))):
             out, newest, codes = scratch / f"{stage}-{row['runs']}", -1, [1]
             while any(codes):
-                seen = files.stamp(out / folder.CONFIG)
+                seen = files.stamp(out / tracking.METRICS)
                 job = Job(train, *own, out, ranks=2, log=scratch / "log")
                 if row["kills"] < quota:  # from the moment at which it takes the folder over
-                    while files.stamp(out / folder.CONFIG) == seen and job.processes[0].is_alive():
+                    while files.stamp(out / tracking.METRICS) == seen and job.processes[0].is_alive():
                         time.sleep(0.002)
                     time.sleep(rng.uniform(0, 0.4))
                     for process in rng.sample(job.processes, rng.randint(1, 2)):

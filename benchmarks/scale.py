@@ -46,9 +46,8 @@ def one_step(data: Path) -> tuple[float, int]:
 
 def main(cfg: Config) -> None:
     rng, rows, least = random.Random(0), [], 0
-    texts = [
-        " ".join(rng.choices(["the", "of", "search", "engine", "ranks", "many", "documents", "quickly"], k=20)) for _ in range(999)
-    ]
+    words = ["the", "of", "search", "engine", "ranks", "many", "documents", "quickly"]
+    texts = [" ".join(rng.choices(words, k=20)) for _ in range(999)]
     for size in cfg.sizes:
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["ZEROLOOP_CACHE"] = scratch

@@ -263,7 +263,9 @@ def fine_tuning(cfg: Config, scratch: Path) -> list[dict[str, Any]]:
 def stages(cfg: Config, scratch: Path) -> list[dict[str, Any]]:
     rows = common.write_rows(scratch / "rows", sets.drawn(sets.trecqa(cfg.data, "train"), 12 * cfg.scale, 8))
     argv = ("--model", SMOLLM, "--train", rows, "--batch-size", 2)
-    found = {stage: common.run(overheads.stage_costs, 6 * cfg.scale, *argv, "--zero", stage, ranks=2) for stage in (1, 2, 3)}
+    found = {
+        stage: common.run(overheads.stage_costs, 6 * cfg.scale, *argv, "--zero", stage, ranks=2) for stage in (1, 2, 3)
+    }
     return [
         {
             "stage": stage,

@@ -128,9 +128,12 @@ def _join() -> World:
         if "EADDRINUSE" not in str(error):
             raise
         raise UserError(f"port {os.environ['MASTER_PORT']} is busy: give the launcher another --master_port") from None
+    store = dist.PrefixStore(
+        f"zeroloop-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store
+    )  # torchrun reuses its own
     if not dist.is_initialized():
         backend = deepspeed.get_accelerator().communication_backend_name()
-        dist.init_process_group(backend, store=dist.PrefixStore("zeroloop", store), rank=rank, world_size=size)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     deepspeed.init_distributed(verbose=False)
     return World(rank, size, local_rank, device, store, dist.new_group(backend="gloo", timeout=timedelta(days=30)))
 

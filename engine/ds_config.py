@@ -8,8 +8,8 @@ from engine import log, zero
 from engine.config import Options, dashed
 from engine.errors import UserError
 
-import torch
 from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 # Entries that a flag stands for.
 _FLAGS = {
@@ -51,6 +51,12 @@ def read(path: str) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
     except (OSError, ValueError, AttributeError) as error:
         raise UserError(f"--ds-config {path}: {error}") from None
     settings = {name: entries.pop(key) for key, name in _FLAGS.items() if key in entries}
+    for name, value in settings.items():
+        kinds = (
+            (list,) if name == "betas" else (int, float) if name in ("clip", "lr", "eps", "weight_decay") else (int,)
+        )
+        if type(value) not in kinds or (name == "zero" and value not in range(4)):
+            raise UserError(f"--ds-config {path}: {value!r} is no value for {dashed(name)}")
     if "betas" in settings:
         settings["betas"] = tuple(settings["betas"])
     switches = {name: entries.pop(f"{name}.enabled", None) for name in ("fp16", "bf16")}
@@ -62,7 +68,7 @@ def read(path: str) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
         settings["schedule"] = _SCHEDULES[entries.pop("scheduler.type")]
     if str(entries.get("optimizer.type")).lower() in ("adam", "adamw"):
         del entries["optimizer.type"]
-    devices = {entries.get(f"zero_optimization.offload_{part}.device") for part in ("optimizer", "param")}
+    devices = {entries.pop(f"zero_optimization.offload_{part}.device", None) for part in ("optimizer", "param")}
     if "nvme" in devices:
         raise UserError(f"--ds-config {path}: offload to NVMe is not supported; set the device to cpu")
     if "cpu" in devices:
@@ -80,7 +86,9 @@ def deepspeed_config(cfg: Options, model: nn.Module | None = None) -> dict[str, 
         # A whole layer is fetched in one collective (zero.fetch_by_layer). Persistent parameters would cost
         # one each after every step, and reuse would keep a small model gathered.
         sharding |= {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
-        sharding["stage3_prefetch_bucket_size"] = 50_000_000 if torch.cuda.is_available() else 0  # a CPU can't overlap
+        layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)] if model else []
+        sizes = (sum(zero.shape(p).numel() for p in layer.parameters()) for layer in layers)
+        sharding["stage3_prefetch_bucket_size"] = max(sizes, default=0)  # the next layer, and no part of another
     if cfg.offload:
         for part in ("optimizer", "param") if cfg.zero == 3 else ("optimizer",):
             sharding[f"offload_{part}"] = {"device": "cpu"}
@@ -98,8 +106,10 @@ def deepspeed_config(cfg: Options, model: nn.Module | None = None) -> dict[str, 
         settings, passed, ignored = read(cfg.ds_config)
         ignored += [f"its value for {dashed(name)}" for name, value in settings.items() if getattr(cfg, name) != value]
         for key, value in passed.items():
-            if ("overlap_comm" in key and cfg.zero in (0, 1)) or ("offload_" in key and not cfg.offload):
-                ignored += [key] if value not in (False, "none") else []
+            if ("overlap_comm" in key and cfg.zero in (0, 1)) or (
+                "offload_" in key and key.split(".")[1] not in sharding
+            ):
+                ignored += [key] if value else []
                 continue
             *parents, last = key.split(".")
             node = config

@@ -81,13 +81,17 @@ def parse(config: type[T], argv: Sequence[str], description: str | None = None) 
 
     def over(saved: dict[str, Any], *dropped: str) -> Any:
         names = {spec.name for spec in fields(config)} - {"out", *dropped}
-        kept = {name: tuple(v) if isinstance(v, list) else v for name, v in saved.items() if name in names}
+        kept: dict[str, Any] = {
+            name: tuple(v) if isinstance(v, list) else v for name, v in saved.items() if name in names
+        }
         return config(**(kept | chosen))
 
     cfg = over({})
     if cfg.resume_from and not (cfg.out and folder.saved_settings(Path(cfg.out))):
         overridden = [winner for winner, loser in schedule.WINS_OVER.items() if loser in chosen]
-        cfg = over(store.read_manifest(Path(cfg.resume_from))["settings"], "init_from", *overridden)
+        source = store.read_manifest(Path(cfg.resume_from)).get("settings", {})
+        # A run that took its adapter's config from elsewhere hands it on through its checkpoint.
+        cfg = over(source | {"init_from": source.get("init_from") and cfg.resume_from}, *overridden)
     if saved := folder.saved_settings(path := run_path(cfg)):
         cfg = replace(over(saved), out=str(path))
     return cfg

@@ -100,6 +100,8 @@ def _inspect(cfg: Model) -> Source:
     except (OSError, ValueError) as error:
         cause = "its own code, which --trust-remote-code runs" if "custom code" in str(error) else str(error)
         raise UserError(f"--model {cfg.model} can't be loaded without {cause.splitlines()[0]}") from None
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers makes up an empty one
+        raise UserError(f"--model {cfg.model} has no tokenizer files: save the tokenizer beside the model")
     tensors = store.open_tensors(folder, _WEIGHTS)
     count = sum(math.prod(handle.get_slice(name).get_shape()) for name, handle in tensors.items())
     parts = [files.cached_digest(path) for path in (*weights, *_matching(folder, "config.json", *_TOKENIZER))]

@@ -68,18 +68,22 @@ class Packer:
             return [0] * len(sequences)
         return [0] + [shared_prefix(a.ids, b.ids) for a, b in zip(sequences, sequences[1:], strict=False)]
 
+    def _saved(self, sequences: Sequence[Tokens]) -> list[int]:
+        """What each sequence's shared prefix saves of the budget. Attention still copies its keys and values."""
+        return [skip - skip // 12 for skip in self._skips(sequences)]
+
     def shape(self, sequences: Sequence[Tokens]) -> tuple[int, int]:
         """What they cost together; see sampler.split."""
         lengths = [len(sequence.ids) for sequence in sequences]
-        return (sum(lengths) - sum(self._skips(sequences)), 1) if self.family else (len(lengths), max(lengths))
+        return (sum(lengths) - sum(self._saved(sequences)), 1) if self.family else (len(lengths), max(lengths))
 
     def bounds(self, sequences: Sequence[Tokens], budget: int) -> list[tuple[int, int]]:
         """Cut a list of sequences into stretches that each fit the budget, or hold one sequence."""
         starts, used, width = [0], 0, 0
-        for at, (sequence, skip) in enumerate(zip(sequences, self._skips(sequences), strict=True)):
+        for at, (sequence, saved) in enumerate(zip(sequences, self._saved(sequences), strict=True)):
             length = len(sequence.ids)
             width = max(width, length)
-            used = used + length - skip if self.family else (at + 1 - starts[-1]) * width
+            used = used + length - saved if self.family else (at + 1 - starts[-1]) * width
             if used > budget and at > starts[-1]:
                 starts.append(at)
                 used = width = length
@@ -133,7 +137,7 @@ class Packer:
             return
         backbone = model.get_decoder() if self.family.causal else model.base_model
         backbone.config._attn_implementation = attention.NAME
-        last, tail = backbone.get_submodule(self.family.layers)[-1], []
+        last, tail = backbone.get_submodule(self.family.layers)[-1], list[Any]()
 
         # These hooks run again when a checkpointed layer is recomputed, and find the same arguments then.
         def enter(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -15,7 +15,7 @@ from peft import get_peft_model_state_dict
 from torch import Tensor, nn
 
 BUCKET_BYTES = 1 << 29  # the most that one collective moves, unless a single tensor is larger
-_KEYS: weakref.WeakKeyDictionary[nn.Module, tuple[Any, dict[str, str]]] = weakref.WeakKeyDictionary()
+_PLACES: weakref.WeakKeyDictionary[nn.Module, tuple[Any, dict[str, Any]]] = weakref.WeakKeyDictionary()
 
 
 def _rank() -> int:
@@ -71,17 +71,16 @@ def gather(shards: Mapping[str, Shard]) -> dict[str, Tensor]:
     return {name: tensors[name] for name in shards} if main else {}
 
 
-def scatter(shards: Mapping[str, Shard], read: Callable[[str], Tensor]) -> None:
-    """Fill fp32 shards in place with the tensors that `read` gives on rank 0, one bucket at a time."""
-    for bucket in buckets(shards):
-        sizes = [shard.shape.numel() for shard in bucket.values()]
-        flat = torch.empty(sum(sizes), dtype=torch.float32, device=_wire())
-        if _rank() == 0:
-            torch.cat([read(name).reshape(-1).to(flat) for name in bucket], out=flat)
-        dist.broadcast(flat, 0)
-        for shard, tensor in zip(bucket.values(), flat.split(sizes), strict=True):
-            start = sum(shard.sizes[: _rank()]) if shard.sizes else 0
-            shard.local.copy_(tensor[start : start + len(shard.local)])
+def scatter(bucket: Mapping[str, Shard], read: Callable[[str], Tensor]) -> None:
+    """Fill one bucket of fp32 shards in place with the tensors that `read` gives on rank 0."""
+    sizes = [shard.shape.numel() for shard in bucket.values()]
+    flat = torch.empty(sum(sizes), dtype=torch.float32, device=_wire())
+    if _rank() == 0:
+        torch.cat([read(name).reshape(-1).to(flat) for name in bucket], out=flat)
+    dist.broadcast(flat, 0)
+    for shard, tensor in zip(bucket.values(), flat.split(sizes), strict=True):
+        start = sum(shard.sizes[: _rank()]) if shard.sizes else 0
+        shard.local.copy_(tensor[start : start + len(shard.local)])
 
 
 def check_fit(where: Any, found: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
@@ -95,30 +94,22 @@ def check_fit(where: Any, found: Mapping[str, Any], wanted: Mapping[str, Any]) -
         raise UserError(f"{where} does not fit the model: {'; '.join(shown)}")
 
 
-def _tensors(module: nn.Module, prefix: str, found: dict[str, Any]) -> dict[str, Any]:
-    """What `state_dict` names, as the live objects. Several times faster, which a save's stall notices."""
-    for members in (module._parameters, module._buffers):
-        for name, tensor in members.items() if members else ():
-            if tensor is not None and name not in module._non_persistent_buffers_set:
-                found[prefix + name] = tensor
-    for name, child in module._modules.items():
-        if child is not None:
-            _tensors(child, f"{prefix}{name}.", found)
-    return found
-
-
 def adapter_parameters(model: Any) -> dict[str, Any]:
     """The live tensors of the active adapter, under the keys of PEFT's own file. Not collective."""
-    tensors = _tensors(model, "", {})
-    signature = (model.active_adapter, list(tensors))
-    if _KEYS.get(model, (None,))[0] != signature:  # PEFT takes longer to choose the keys than we to gather them
-        stand_ins = {name: torch.zeros(1) for name in tensors}
-        names = {id(stand_in): name for name, stand_in in stand_ins.items()}
+    # Walking the model and choosing the keys take longer than the gather, so that is done once for a set of adapters.
+    signature = (model.active_adapter, [(name, id(config)) for name, config in model.peft_config.items()])
+    if _PLACES.get(model, (None,))[0] != signature:
+        named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+        stand_ins = {name: torch.zeros(1) for name, _ in named}
+        paths = {id(stand_in): name.rpartition(".") for name, stand_in in stand_ins.items()}
         with patch.object(model, "get_prompt_embedding_to_save", lambda _: torch.zeros(1)):  # would run the model
             chosen = get_peft_model_state_dict(model, stand_ins, model.active_adapter, save_embedding_layers=False)
         chosen.pop("prompt_embeddings", None)
-        _KEYS[model] = signature, {key: names[id(stand_in)] for key, stand_in in chosen.items()}
-    return {key: tensors[name] for key, name in _KEYS[model][1].items()}
+        _PLACES[model] = (
+            signature,
+            {k: (model.get_submodule(paths[id(t)][0]), paths[id(t)][2]) for k, t in chosen.items()},
+        )
+    return {key: getattr(owner, name) for key, (owner, name) in _PLACES[model][1].items()}
 
 
 def gather_adapter(peft_model: Any) -> dict[str, Tensor]:
@@ -129,7 +120,7 @@ def gather_adapter(peft_model: Any) -> dict[str, Tensor]:
         if peft_model.active_peft_config.peft_type != "PROMPT_TUNING":
             raise UserError(f"{peft_model.active_peft_config.peft_type.value} adapters can't be gathered")
         encoder = peft_model.prompt_encoder[peft_model.active_adapter]
-        parts = _tensors(encoder, "", {})
+        parts = dict(encoder.named_parameters())
         live |= parts
     shards = zero.weight_shards(live)
     if empty := [key for key, shard in shards.items() if not shard.shape.numel()]:
@@ -144,6 +135,6 @@ def gather_adapter(peft_model: Any) -> dict[str, Tensor]:
 def model_shards(model: nn.Module) -> dict[str, Shard]:
     """All that `from_pretrained` needs of a model. A tied weight appears once, under the name that it is tied to."""
     followers, unique = getattr(model, "all_tied_weights_keys", {}), {}  # type: ignore[var-annotated]
-    for name, tensor in sorted(_tensors(model, "", {}).items(), key=lambda item: item[0] in followers):
+    for name, tensor in sorted(model.state_dict(keep_vars=True).items(), key=lambda item: item[0] in followers):
         unique.setdefault(id(tensor), (name, tensor))
     return zero.weight_shards(dict(unique.values()))

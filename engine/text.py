@@ -44,7 +44,8 @@ class Tokenizer:
 
     def text(self, text: str) -> list[int]:
         """The ids of a user's text, with nothing added."""
-        return self._encode_text(text)[0]
+        ids = self._text.encode_batch_fast([text], add_special_tokens=False)[0].ids  # skips the offsets
+        return ids if self.special.keys().isdisjoint(ids) else self._encode_text(text)[0]
 
     def protect(self, text: str) -> str:
         """A user's text, made safe to put into a template that goes to `markup`."""

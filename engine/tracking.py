@@ -19,6 +19,13 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
+def _line(row: dict[str, Any]) -> str:
+    """JSON has no NaN, so what is not finite is null."""
+    return (
+        json.dumps({key: value if value is None or math.isfinite(value) else None for key, value in row.items()}) + "\n"
+    )
+
+
 def _tensorboard(folder: Path, settings: dict[str, Any], step: int) -> tuple[Callable, Callable]:
     # purge_step hides what a killed run logged after its last checkpoint.
     writer = require(CLIENTS["tensorboard"], "tensorboard").SummaryWriter(folder / "tensorboard", purge_step=step + 1)
@@ -42,10 +49,10 @@ def _wandb(folder: Path, settings: dict[str, Any], step: int) -> tuple[Callable,
 class Tracker:
     """Appends rows from `step` on, having dropped those that came after the checkpoint of that step."""
 
-    def __init__(self, folder: Path, settings: dict[str, Any], step: int, evaluated: bool) -> None:
+    def __init__(self, folder: Path, settings: dict[str, Any], step: int, evaluation: dict[str, float]) -> None:
         self.path = folder / METRICS
-        rows = [r for r in read_metrics(folder) if r["step"] < step or (r["step"] == step and (evaluated or "lr" in r))]
-        files.write_text(self.path, "".join(json.dumps(row) + "\n" for row in rows))
+        rows = [row for row in read_metrics(folder) if row["step"] < step or (row["step"] == step and "lr" in row)]
+        files.write_text(self.path, "".join(map(_line, rows + [{"step": step, **evaluation}] * bool(evaluation))))
         self.clients: dict[str, tuple[Callable, Callable]] = {}
         for name in settings["log"]:
             if client := self._try(name, {"tensorboard": _tensorboard, "wandb": _wandb}[name], folder, settings, step):
@@ -61,7 +68,7 @@ class Tracker:
     def write(self, step: int, values: dict[str, Any]) -> None:
         finite = {key: value for key, value in values.items() if math.isfinite(value)}
         with self.path.open("a") as file:
-            file.write(json.dumps({"step": step, **dict.fromkeys(values), **finite}) + "\n")  # JSON has no NaN
+            file.write(_line({"step": step, **values}))
         for name, (send, _) in list(self.clients.items()):
             self._try(name, send, step, finite)
 

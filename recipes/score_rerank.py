@@ -11,7 +11,7 @@ from typing import Any
 from engine import distributed, flags, log
 from engine.config import POSITIVE, SHARE, Device, Model, flag
 from engine.errors import UserError
-from engine.rerank import Reranker, evaluation, groups, templates, trec
+from engine.rerank import Reranker, evaluation, groups, reading, templates, trec
 from engine.rerank.options import LIST_SIZE
 
 
@@ -21,7 +21,7 @@ class Config(templates.Scoring, Device, groups.Sources, Model):
     data: tuple[str, ...] = flag((), "Candidates in any training format, or qrels with --run.", (bool, "given"))
     out: str | None = flag(None, "Write a TREC run here.")
     qrels_out: str | None = flag(None, "Write the labels here as qrels, under the run's ids.")
-    depth: int | None = flag(None, "Score each query's first so many candidates.", POSITIVE)
+    depth: int | None = flag(None, "Score so many candidates a query, the retriever's best.", POSITIVE)
     fuse: float = flag(0.0, "The retriever's share of the final score.", SHARE)
     listwise: int = flag(0, "Order this many of the best by a listwise prompt.", LIST_SIZE)
     metrics: tuple[str, ...] = flag(evaluation.MEASURES, "Measures, as ir-measures names them.", (bool, "given"))
@@ -31,6 +31,8 @@ def main(cfg: Config) -> dict[str, Any]:
     world = distributed.start(cfg)
     metrics, lines = evaluation.Metrics(cfg.metrics), trec.Lines()
     data = groups.Groups(groups.read(cfg.data, cfg, world, "data", "score"), depth=cfg.depth)
+    if data.rows.facts["positives"] and not (data.rows.tags & reading.HAS_GRADES).any():
+        log.warn(groups.NOTHING_TO_RANK)
     for path in filter(None, (cfg.out, cfg.qrels_out)):
         data.rows.refuse_overwriting(path)
     if (

@@ -72,6 +72,8 @@ def main(cfg: Config) -> Path:
     config = space.recipe_config(recipe)
     fixed = flags.given(config, cfg.rest or (DEFAULT_TRIAL if bare else ()))
     searched = space.read(DEFAULT_SPACE if bare else cfg.space, cfg.space_file, config, fixed)
+    if fixed.get("train") and not fixed.get("dev") and "dev" not in searched:
+        raise UserError("trials are compared by their evaluations: add --dev after --")
     if cfg.search == "grid" and cfg.trials:
         raise UserError("--search grid runs the whole grid, so it takes no --trials")
     for notice in schedule.apply_precedence(fixed | dict.fromkeys(searched, "(searched)"))[1]:
@@ -80,7 +82,7 @@ def main(cfg: Config) -> Path:
     launch = trial.Launch(str(recipe), recipe.read_text(), os.getcwd(), cfg.ranks_per_trial, fixed)
 
     definition = json.loads(files.to_json(vars(cfg) | {"space": searched, "address": None, "out": None}))
-    with folder.lock(out):
+    with folder.lock(out, "search.json"):
         saved = out / "search.json"
         if saved.exists() and (changed := [k for k, v in json.loads(saved.read_bytes()).items() if definition[k] != v]):
             raise UserError(f"{out} holds a search with another {', '.join(changed)}: choose another --out")

@@ -144,7 +144,7 @@ def assert_close(found, expected, tolerance=1e-5, note=""):
     size = max(float(t.abs().max()) for t in expected.values())
     assert size > 0
     for name in expected:
-        error = float((torch.as_tensor(found[name]).float() - expected[name].float()).abs().max())
+        error = float((torch.as_tensor(found[name]).detach().float() - expected[name].float()).abs().max())
         assert error <= tolerance * size, f"{name} is off by {error / size:.2g} of the largest value: {note}"
 
 

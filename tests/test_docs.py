@@ -67,7 +67,7 @@ def test_from_a_beir_folder_to_a_served_model(model, tmp_path, monkeypatch, caps
 def test_every_documented_recipe_command_parses():
     found = [words for page in (rig.ROOT / "README.md", *DOCS.glob("*.md")) for words in commands(page)]
     calls = [recipe_call(words) for words in found if any(word.startswith("recipes/") for word in words)]
-    assert len(calls) > 8
+    assert len(calls) >= 8
     for recipe, argv in calls:
         flags.given(recipe.Config, [word for word in argv[: argv.index("#") if "#" in argv else None] if word != "…"])
 

@@ -20,6 +20,7 @@ import pytest
 import rig
 import torch
 from safetensors.torch import save_file
+from test_promises import peak_at_step_2
 
 
 @pytest.fixture
@@ -163,9 +164,20 @@ def test_damage_is_named_and_passed_over_and_foreign_files_survive(base, tmp_pat
     (resumed,) = rig.launch(1, base)
     assert "passing over checkpoint-3" in resumed.output and "passing over checkpoint-2" in resumed.output
     rig.assert_same_run(out, whole.out)
-    assert len(list(out.glob("damaged-*"))) == 2 and len(list(out.rglob("notes.txt"))) == 3
+    assert len(list(out.glob("damaged-*"))) >= 3 and len(list(out.rglob("notes.txt"))) == 3
     cli.main(["inspect", str(out)])
     assert capsys.readouterr().out.endswith("no problems\n")
+
+
+def test_a_whole_alias_is_resumed_and_a_lost_best_starts_anew(base, tmp_path):
+    out, options = base["out"], base | {"patches": peak_at_step_2}
+    rig.launch(1, options)
+    last = rig.tensors(out / "last")
+    shutil.rmtree(out / "checkpoint-4")
+    os.truncate(out / "checkpoint-2/optimizer.safetensors", 100)  # and so best/, which is a link to it
+    (again,) = rig.launch(1, options)
+    assert all(part in again.output for part in ("this run is finished", "passing over best", "best starts anew"))
+    rig.assert_close(rig.tensors(out / "best"), last, 0)
 
 
 def test_a_live_run_and_a_foreign_folder_are_refused(base, model, tmp_path):

@@ -2,7 +2,10 @@
 
 import json
 
+from engine import distributed
 from engine.errors import UserError
+from engine.rerank import groups, mining
+from engine.rerank.groups import Group, Groups, Item
 
 import pytest
 import rig
@@ -167,3 +170,36 @@ def test_real_samples(public, name, options):
     assert all(group.query.text and all(doc.text for doc in group.docs) for group in found)
     assert any(label > 0 for group in found for label in group.labels)
     assert all(group.teacher for group in found) == ("flagembedding" in name or "stsb" in name)
+
+
+def test_fields_are_never_confused_or_dropped_in_silence(beir, capsys):
+    Image.new("RGB", (9, 9)).save(beir / "a.png")
+    queries = tiny.write(beir / "asked", [{"query_id": "q-1", "doc_id": 5, "question": "why", "answer": "secret"}])
+    corpus = tiny.write(beir / "bodies", [{"id": 7, "title": "A", "body": "b"}])
+    (beir / "judged.csv").write_text("q-1,7.0,1\n")
+    assert plain(read(beir / "judged.csv", queries=(str(queries),), corpus=(str(corpus),))) == [("why", ["A b"], [1])]
+    (beir / "flat.csv").write_text("query,title,document,image_path,label,note\nq,A,b,a.png,1,x\n")
+    ((query, (doc,)),) = ((group.query, group.docs) for group in read(beir / "flat.csv"))
+    assert (query.pictures, doc.text, len(doc.pictures)) == (
+        (),
+        "A b",
+        1,
+    ) and "not read: note" in capsys.readouterr().out
+    (beir / "words.csv").write_text("a query,a document,yes\n")
+    unknown = tiny.write(beir / "unknown", [{"query": "q", "docs": [{"page_content": "a"}]}])
+    for path, columns, message in (
+        (beir / "words.csv", (), "can't tell what the columns"),
+        (unknown, (), "no text among the fields"),
+        (beir / "flat.csv", ("label=lable",), "has no field 'lable'"),
+    ):
+        with pytest.raises(UserError, match=message):
+            read(path, split="train", columns=columns)
+
+
+def test_a_depth_ignores_the_labels_and_a_mined_negative_is_no_positive_by_id(tmp_path):
+    sides = ({"pos": tiny.WORDS[:5], "neg": tiny.WORDS[5:]}, {"pos": tiny.WORDS[5:], "neg": tiny.WORDS[:5]})
+    path = tiny.write(tmp_path / "rows", [{"query": "q"} | side for side in sides])
+    first, second = Groups(groups.read([str(path)], groups.Sources(), distributed.alone("cpu"), "dev", "dev"), depth=5)
+    assert first.docs == second.docs and len(first.missed) == first.labels.count(0) > 0
+    judged = Group(Item("q"), [Item("body", (), "7")], [1])
+    assert mining.with_window(judged, Group(Item("q"), [Item("title body", (), "7")], [0]), 1, 9).docs == judged.docs

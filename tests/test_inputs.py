@@ -115,7 +115,8 @@ def test_built_in_templates_give_the_documented_ids(model):
         Reranker(model("llama"), template=name, max_length=256, instruction="Find it") for name in ("qwen3", "bge")
     )
     stock = qwen.source.tokenizer.stock
-    system = 'Judge whether the Document meets the requirements based on the Query and the Instruct provided. Note that the answer can only be "yes" or "no".'
+    system = "Judge whether the Document meets the requirements based on the Query and the Instruct provided. "
+    system += 'Note that the answer can only be "yes" or "no".'
     body = f"<Instruct>: Find it\n<Query>: {query}\n<Document>: {document}"
     parts = (
         f"<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\n",

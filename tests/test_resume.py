@@ -91,7 +91,11 @@ def test_what_may_change_and_what_may_not(base, model, rows, tmp_path):
     other = tiny.write(tmp_path / "other.jsonl", tiny.groups(9, seed=5))
     refusals = {"--lr was 0.01, is 0.5": {"lr": 0.5}, "the data was 9 rows": {"train": other}}
     refusals |= {"the base model was": {"model": model("bert", seed=1)}, "--seed was 0, is 1": {"seed": 1}}
-    free = {"train": moved, "eval_every": 1, "save_every": 1, "keep": 1, "grad_checkpoint": True, "best_metric": "AP"}
+    refusals |= {
+        "--init-from was None": {"init_from": out / "first"},
+        "--best-metric ndcg is not": {"best_metric": "ndcg"},
+    }
+    free = {"train": moved, "eval_every": 1, "save_every": 1, "keep": 1, "grad_checkpoint": True, "dev_queries": 3}
     _, *refused, resumed = rig.launch(
         1,
         base | {"stop_at": 2, "dev": rows[1]},
@@ -99,7 +103,7 @@ def test_what_may_change_and_what_may_not(base, model, rows, tmp_path):
         ok=False,
     )
     for message, outcome in zip(refusals, refused, strict=True):
-        assert message in outcome.error and "--resume-from" in outcome.error
+        assert message in outcome.error
     assert resumed.error is None and "the evaluation has changed" in resumed.output and (out / "checkpoint-0").exists()
     saved = json.loads((out / "config.json").read_text())
     assert (saved["lr"], saved["lora_rank"], saved["eval_every"]) == (0.01, 3, 1)  # omitted flags keep their values
@@ -129,7 +133,11 @@ def test_starting_from_a_checkpoint_or_an_adapter(base, adapter, tmp_path):
     rig.assert_close(rig.tensors(started.out / "first", "adapter*"), weights, 0)
     assert f"missing key {key}" in misnamed.error and "unexpected key" in misnamed.error and "quarry" in misnamed.error
     shutil.rmtree(borrowed)
-    assert "resuming at step 1" in rig.launch(1, {"out": started.out})[0].output
+    resumed, handed_on = rig.launch(
+        1, {"out": started.out}, {"resume_from": started.out / "last", "out": tmp_path / "on"}
+    )
+    assert "resuming at step 1" in resumed.output
+    assert json.loads((handed_on.out / "last/adapter_config.json").read_text())["lora_alpha"] == 5
 
 
 def test_a_run_of_format_1_resumes(tmp_path):

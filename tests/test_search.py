@@ -2,9 +2,10 @@
 
 import json
 import shlex
+import signal
 
 from engine import flags
-from engine.checkpoint import store
+from engine.checkpoint import folder, store
 from engine.distributed import free_port
 from engine.errors import UserError
 from engine.search import space, trial
@@ -20,8 +21,9 @@ import sys
 from engine.search import cluster
 with cluster.private():
     from ray.cluster_utils import Cluster
-    nodes = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False, "object_store_memory": 1 << 27})
-    nodes.add_node(num_cpus=1, object_store_memory=1 << 27)
+    nodes = Cluster()
+    for _ in range(2):
+        nodes.add_node(num_cpus=1, object_store_memory=1 << 27, include_dashboard=False)
 print("address", nodes.address, flush=True)
 import time; time.sleep(600)
 """
@@ -66,15 +68,19 @@ def test_the_first_dev_sets_metrics_have_bare_names():
     assert trial.metrics_of(manifest).items() >= {"loss": 1.0, "a/loss": 1.0, "score": -2.0}.items()
 
 
-def edited_recipe(folder, line):
+def edited_recipe(place, line):
     """A user's copy, with a flag of its own and one more line after each step."""
     text = (
         (rig.ROOT / "recipes/lora_rerank.py").read_text().replace("path=True)\n", "path=True)\n    mine: int = 0\n", 1)
     )
-    (path := folder / "mine.py").write_text(
+    (path := place / "mine.py").write_text(
         text.replace("            run.log(step, total)\n", f"            run.log(step, total)\n            {line}\n")
     )
     return path
+
+
+def alive(processes):
+    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 
 
 def survivors(marker):
@@ -111,8 +117,14 @@ def test_a_killed_search_of_two_rank_trials_resumes_and_its_command_makes_the_wi
         )
         family = psutil.Process(search.pid).children(recursive=True)
         search.kill()
-        left = psutil.wait_procs(family, 20)[1]
-        assert not [p.cmdline()[:3] for p in left if p.status() != "zombie"]
+        # After a SIGKILL, Ray's own two agents take a minute to notice.
+        rig.wait_for(lambda: all("Agent" in p.name() + "".join(p.cmdline()[:1]) for p in alive(family)), 20)
+    with rig.process("python", SEARCH, *options, "--", *fixed, log=log) as search:
+        rig.wait_for(lambda: len(survivors(recipe)) == 3 or search.poll() is not None)  # the search, and two ranks
+        family = psutil.Process(search.pid).children(recursive=True)
+        search.send_signal(signal.SIGINT)
+        assert search.wait(60) == 130, log.read_text()
+        rig.wait_for(lambda: not alive(family), 20)
     hold.unlink()
     with rig.process("python", SEARCH, *options, "--", *fixed, log=log) as search:
         assert search.wait(240) == 0, log.read_text()
@@ -121,6 +133,8 @@ def test_a_killed_search_of_two_rank_trials_resumes_and_its_command_makes_the_wi
     assert [(row["lr"], row["steps"]) for row in summary["trials"]] == [(0.05, 4), (1e-9, 2)]  # ASHA stopped the second
     assert (best["settings"]["lr"], best["settings"]["lora_rank"]) == (0.05, 3) and best["step"] > 0
     assert all(len(list(one.glob("checkpoint_*"))) <= 2 for one in out.glob("ray/trial-*"))
+    with folder.lock(out, "search.json"):  # a search that has ended may be run again
+        assert (out / "best").is_dir()
     program, *argv = shlex.split(summary["command"])
     with rig.process(program, f"--master_port={free_port()}", *argv, log=log) as again:
         assert again.wait(120) == 0

@@ -78,7 +78,7 @@ def test_runs_are_named_from_their_settings():
     )
     assert (
         str(run_path(parse("--prefix a --train sst2/train.tsv --kind residual", prompt_tune)))
-        == "runs/a-t5-small-sst2/residual-20-mlp128"
+        == "runs/a-flan-t5-small-sst2/residual-20-mlp128"
     )
 
 
@@ -146,7 +146,12 @@ def test_targets():
 
 def test_settings_that_cannot_train_are_refused(model, rows, tmp_path):
     base = {"model": model("bert"), "train": rows[0], "out": tmp_path / "run"}
+    tiny.build("bert").save_pretrained(tmp_path / "bare")
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": "3"}}')
     cases = {
+        "the metrics say nothing": {"dev": tiny.write(tmp_path / "positives", [{"query": "q", "pos": ["a", "b"]}])},
+        "no tokenizer files": {"model": tmp_path / "bare"},
+        "'3' is no value for --zero": {"ds_config": tmp_path / "ds.json"},
         "--zero 0 can't train": {"zero": 0, "offload": True},
         "more than the 256 positions": {"max_length": 999},
         "does not suit": {"scorer": "yes-no"},

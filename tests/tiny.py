@@ -8,7 +8,8 @@ import torch
 import transformers as T
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-WORDS = ["cat", "dog", "bird", "fish", "tree", "rock", "sun", "moon", "red", "blue", "green", "fast", "slow", "big", "small", "runs", "eats", "sees", "the", "a"]
+WORDS = ["cat", "dog", "bird", "fish", "tree", "rock", "sun", "moon", "red", "blue", "green", "fast", "slow", "big"]
+WORDS += ["small", "runs", "eats", "sees", "the", "a"]
 SPECIAL = ["<pad>", "[CLS]", "[SEP]", "<|im_start|>", "<|im_end|>", "<image>", "<vs>", "<ve>", "<global-img>"]
 SPECIAL += ["<fake_token_around_image>", "<end_of_utterance>"]
 CHAT = (

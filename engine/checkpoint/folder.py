@@ -37,13 +37,17 @@ def saved_settings(folder: Path) -> dict[str, Any]:
     return read_config(folder) if checkpoints(folder) or (folder / "last").exists() else {}
 
 
-def lock(folder: Path) -> IO[str]:
-    """Claim the folder until the returned file is closed. The system lifts the lock of a process that dies."""
+def lock(folder: Path, owner: str = CONFIG) -> IO[str]:
+    """Claim the folder until the returned file is closed. The system lifts the lock of a process that dies.
+
+    `owner` is the file that marks it as ours. Without that, it must hold nothing that we would overwrite.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        taken = [path for path in (*(folder / n for n in (CONFIG, "metrics.jsonl", *ALIASES)),) if path.exists()]
-        if not read_config(folder) and (taken := taken + list(checkpoints(folder).values())):
-            raise UserError(f"{folder} holds {taken[0].name} but no zeroloop {CONFIG}: choose another --out")
+        taken = [folder / name for name in (CONFIG, "metrics.jsonl", *ALIASES) if (folder / name).exists()]
+        if not (folder / owner).exists() or (owner == CONFIG and not read_config(folder)):
+            for path in (*taken, *checkpoints(folder).values()):
+                raise UserError(f"{folder} holds {path.name} but no zeroloop {owner}: choose another --out")
         file = (folder / ".lock").open("w")
     except OSError as error:
         raise UserError(f"--out {folder}: {error.strerror}") from None
@@ -59,23 +63,27 @@ def lock(folder: Path) -> IO[str]:
 
 
 def newest_whole(folder: Path) -> Path | None:
-    """The checkpoint to resume from. Damaged ones after it are named and set aside, never deleted."""
-    run_id, damaged = read_config(folder).get("run_id"), []
-    aliases = [folder / name for name in reversed(ALIASES) if (folder / name).exists()]
-    for path in [*reversed(checkpoints(folder).values()), *aliases]:
+    """The checkpoint to resume from. Damaged ones that the run would use are named and set aside, never deleted."""
+    run_id, aliases = read_config(folder).get("run_id"), [folder / name for name in ALIASES if (folder / name).exists()]
+    steps = {path: step for step, path in checkpoints(folder).items()} | {
+        p: _manifest(p).get("step", -1) for p in aliases
+    }
+    newest, damaged = None, []
+    for path in sorted(steps, key=lambda path: -steps[path]):
+        if newest and path not in aliases and steps[path] != _manifest(newest)["best"].get("step"):
+            continue
         try:
             if store.verify(path).get("run_id") != run_id:
                 raise store.Damaged(f"{path} belongs to another run")
+            newest = newest or path
         except store.Damaged as error:
             log.warn(f"passing over {path.name}: {error}")
             damaged.append(path)
-            continue
-        for broken in damaged:
-            broken.rename(folder / f"damaged-{broken.name}-{uuid.uuid4().hex[:6]}")
-        return path
-    if damaged:
+    if damaged and not newest:
         raise UserError(f"{folder} has no whole checkpoint: restore one, or start again in another --out")
-    return None
+    for path in damaged:
+        path.rename(folder / f"damaged-{path.name}-{uuid.uuid4().hex[:6]}")
+    return newest
 
 
 def _manifest(path: Path) -> dict[str, Any]:

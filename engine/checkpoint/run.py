@@ -35,7 +35,7 @@ class Position:
     skips_in_a_row: int = 0
     counts: dict[str, int] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)  # of this step, if it was evaluated
-    first: dict[str, float] = field(default_factory=dict)
+    first: dict[str, float] = field(default_factory=dict)  # the earliest comparable evaluation, with its step
     best: dict[str, Any] = field(default_factory=dict)  # step, metric, sign (1: more is better), metrics
     best_basis: str = ""  # a digest of what makes two evaluations comparable
     former_best: list[int] = field(default_factory=list)  # best steps under earlier bases, which pruning spares
@@ -84,7 +84,10 @@ class Run:
         self.fixed, self.extras = fixed, extras
         self.fingerprints = {name: thing.fingerprint for name, thing in fixed.items()}
         self.dev = {name: thing.fingerprint for name, thing in (dev or {}).items()}
-        self.settings = _as_saved(cfg) | {"out": str(self.path.absolute()), "total_steps": plan.total_steps}
+        self.settings: dict[str, Any] = _as_saved(cfg) | {
+            "out": str(self.path.absolute()),
+            "total_steps": plan.total_steps,
+        }
         self.at, self.saved_at = Position(), Position(step=-1)
         self.engine: Any = None
         self.cleanup, self.writer = ExitStack(), ThreadPoolExecutor(1)
@@ -107,7 +110,7 @@ class Run:
 
     def _claim(self) -> tuple[Path | None, str]:
         cfg = self.cfg
-        if cfg.resume_from and cfg.init_from:
+        if cfg.resume_from and cfg.init_from not in (None, cfg.resume_from):
             raise UserError("--resume-from and --init-from exclude each other")
         self.cleanup.enter_context(folder.lock(self.path))
         if newest := folder.newest_whole(self.path):
@@ -115,6 +118,9 @@ class Run:
             old = saved["settings"]
             fixed = [s.name for s in fields(cfg) if not s.metadata.get("free") and s.name in old]
             changes = [f"{dashed(n)} was {old[n]}, is {self.settings[n]}" for n in fixed if old[n] != self.settings[n]]
+            for name in ("init_from", "resume_from"):  # they need not exist any more, but can't become others
+                if (asked := getattr(cfg, name)) and os.path.abspath(asked) != old[name]:
+                    changes.append(f"{dashed(name)} was {old[name]}, is {asked}")
             if changes := changes + self._changed(saved, self.fingerprints):
                 raise UserError(
                     f"{self.path} holds a run with other settings: {'; '.join(changes)}. "
@@ -143,6 +149,7 @@ class Run:
         zero.adopt(engine)
         self.settings |= {"project": self.path.absolute().parent.name, "trains": freeze.summary(engine.module)}
         log.say(self.settings["trains"])
+        began = time.monotonic()
         if self.checkpoint:
             manifest = tensors.load(engine, self.checkpoint)
             self.at, self.saved_at = (Position(**{s.name: manifest[s.name] for s in fields(Position)}) for _ in "ab")
@@ -156,14 +163,19 @@ class Run:
             log.warn(f"the evaluation has changed, so best starts anew; checkpoint-{self.at.best['step']} is kept")
             self.at.former_best.append(self.at.best["step"])
             self.at.best, self.at.metrics, self.at.first = {}, {}, {}
+        elif self.at.best and not self.world.on_main(lambda: folder.find(self.path, self.at.best["step"])):
+            log.warn(f"no whole checkpoint of the best step, {self.at.best['step']}, is left, so best starts anew")
+            self.at.best, self.at.metrics = {}, {}
         self.at.best_basis = basis
         if self.world.rank == 0:
-            files.write_text(self.path / folder.CONFIG, files.to_json(self.settings))
-            self.tracker = tracking.Tracker(self.path, self.settings, self.at.step, bool(self.at.metrics))
+            if not self.checkpoint:  # on resume, new settings bind only once they have led to a checkpoint
+                self._write_config()
+            self.tracker = tracking.Tracker(self.path, self.settings, self.at.step, self.at.metrics)
             self.cleanup.callback(self.tracker.close)
             if self.checkpoint:  # a kill may have come between a checkpoint and its aliases
                 self._tidy(asdict(self.at))
         self.stop = StopRequests(self.world, self.cfg.max_minutes)
+        self.stop.save_seconds = time.monotonic() - began  # until there is a save to go by
         self.progress = log.Progress("step", self.plan.total_steps, self.at.step)
         self.cleanup.callback(self.stop.close)
         self.cleanup.callback(self.progress.close)
@@ -211,7 +223,7 @@ class Run:
         record = self.at.best["metrics"][key] if self.at.best else math.nan
         if not self.at.best or sign * metrics[key] > sign * record or (math.isnan(record) > math.isnan(metrics[key])):
             self.at.best = {"step": self.at.step, "metric": key, "sign": sign, "metrics": metrics}
-        self.at.first = self.at.first or metrics
+        self.at.first = self.at.first or {"step": self.at.step, **metrics}
         self._write(metrics)
         log.say(f"step {self.at.step}: " + ", ".join(f"{key} {value:.4f}" for key, value in metrics.items()))
         self.ticked = time.monotonic()
@@ -240,6 +252,9 @@ class Run:
         self.saved_at, self.saved_time, self.overdue = Position(**asdict(self.at)), time.monotonic(), False
         self.stop.save_seconds = max(self.stop.save_seconds, self.saved_time - began)
 
+    def _write_config(self) -> None:
+        files.write_text(self.path / folder.CONFIG, files.to_json(self.settings))
+
     def _write_extras(self, stage: Path) -> None:
         if self.cfg.full and "base model" in self.fixed:
             self.fixed["base model"].copy_tokenizer(stage)
@@ -249,6 +264,7 @@ class Run:
     def _commit(self, write: Callable[[], None], position: dict[str, Any]) -> None:
         files.sync(self.tracker.path)  # no checkpoint without the rows that lead up to it
         write()
+        self._write_config()
         self._tidy(position)
 
     def _tidy(self, position: dict[str, Any]) -> None:
@@ -275,7 +291,11 @@ class Run:
             log.say(f"trained on {self.at.counts.get('tokens', 0):,} tokens; {listing}")
         if best:
             rows = [[key, self.at.first.get(key, ""), value] for key, value in best["metrics"].items()]
-            log.say("\n" + log.table([["", "before", f"after (step {best['step']})"], *rows]) + "\n")
+            log.say(
+                "\n"
+                + log.table([["", f"before (step {self.at.first['step']})", f"after (step {best['step']})"], *rows])
+                + "\n"
+            )
             if best["step"] == 0:
                 log.warn(f"step 0 is still the best: training did not improve {best['metric']}")
         log.say(f"the {'model' if self.cfg.full else 'adapter'} is in {self.path / 'best'}")

@@ -30,6 +30,7 @@ def _stream(stem: str, shards: Mapping[str, zero.Shard], index: dict[str, str]) 
     for at, bucket in enumerate(parts, 1):
         name = f"{stem}-{at:05}-of-{len(parts):05}.safetensors" if len(parts) > 1 else f"{stem}.safetensors"
         index.update(dict.fromkeys(bucket, name))
+        distributed.start().gather(None)  # wait for rank 0's disk here, where no timeout runs
         yield name, state.gather(bucket)
 
 
@@ -96,7 +97,9 @@ def load(engine: Any, path: str | Path, optimizer: bool = True) -> dict[str, Any
         state.check_fit(folder, found, {name: shard.shape for name, shard in shards.items()})
 
     world.on_main(open_and_check)
-    state.scatter(shards, lambda name: handles[name].get_tensor(name))
+    for bucket in state.buckets(shards):
+        world.gather(None)
+        state.scatter(bucket, lambda name: handles[name].get_tensor(name))
     zero.publish_masters(engine)
     if optimizer:
         zero.set_counters(engine, manifest)

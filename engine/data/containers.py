@@ -133,7 +133,7 @@ def _dataset(source: str, split: str, watch: Callable[[Any], None]) -> Iterator[
         data = data[found[0]]
     for file in (
         *(entry["filename"] for entry in data.cache_files),
-        *(Path(name).rglob("*") if Path(name).is_dir() else ()),
+        *((name, *Path(name).rglob("*")) if Path(name).is_dir() else ()),
     ):
         watch(file)
     yield from enumerate(data, 1)

@@ -36,6 +36,10 @@ def encode(value: Any) -> bytes:
         raise BadRow("the text is not valid UTF-8: save the file as UTF-8") from None
 
 
+def _others(fields: Any, names: Collection[str]) -> list[str]:
+    return [name for name in fields if name and name not in names and name.rstrip("_0123456789") not in names]
+
+
 class Builder:
     """Takes a format's rows as they are read, and keeps account of the bad ones."""
 
@@ -44,7 +48,7 @@ class Builder:
         self.facts: dict[str, Any] = {"formats": [], "warnings": {}}  # whatever a format wants to find again
         self.problems: list[str] = []
         self.tags, self.keys, self.hash = array("B"), array("q"), hashlib.sha256()
-        self.columns = {}
+        self.columns, self.mapped = {}, set[str]()
         for entry in cfg.columns:
             ours, _, theirs = entry.partition("=")
             if not ours or not theirs:
@@ -68,16 +72,20 @@ class Builder:
         cells = list(named.values()) or record
         lookup = {str(number): cell for number, cell in enumerate(cells, 1)} | named
         mapped = {ours: lookup[theirs] for ours, theirs in self.columns.items() if theirs in lookup}
+        self.mapped |= mapped.keys()
         return {key: value for key, value in named.items() if key not in self.columns.values()} | mapped or record
 
     def read(self, source: str, names: Collection[str], take: Callable[[Any, str], None]) -> None:
         """Give each record of a file, with its place, to `take`, which may raise BadRow."""
-        if unknown := [ours for ours in self.columns if ours.rstrip("_0123456789") not in names and ours not in names]:
-            raise UserError(f"--columns {unknown[0]}=…: the name before = must be one of {', '.join(sorted(names))}")
+        fields: Any = None
         for number, record in containers.records(source, {*names, *self.columns.values()}, self.split, self.watch):
             place = f"{source}:{number}"
             try:
-                take(self._renamed(record), place)
+                take(record := self._renamed(record), place)
+                if isinstance(record, dict) and record.keys() != fields:
+                    fields = record.keys()
+                    if unread := _others(fields, names):
+                        self.facts["warnings"].setdefault(f"not read: {', '.join(unread)}", [place, 1])
             except BadRow as problem:
                 self.reject(place, problem)
 
@@ -174,6 +182,8 @@ def index(sources: Sequence[str], cfg: Any, split: str, fill: Callable[[Builder]
         with files.replacing(path) as scratch, closing(sqlite3.connect(scratch)) as db:
             db.executescript(_SCHEMA)
             fill(builder := Builder(db, cfg, split))
+            for ours in builder.columns.keys() - builder.mapped if split != "dev" else ():
+                raise UserError(f"--columns: {', '.join(sources)} has no field {builder.columns[ours]!r}")
             builder.fail()
             if not builder.tags:
                 first = db.execute("SELECT * FROM skipped").fetchone()

@@ -38,7 +38,9 @@ def as_text(value: Any, what: str, may_be_empty: bool = False) -> str:
 
 
 def as_id(value: Any, what: str) -> str:
-    return as_text(int(value) if type(value) is float and value.is_integer() else value, what).strip()
+    """pandas and spreadsheets write 7 as 7.0."""
+    text = as_text(value, what).strip()
+    return text[:-2] if text.endswith(".0") and text[:-2].isdigit() else text
 
 
 def as_number(value: Any, what: str) -> float:

@@ -33,7 +33,10 @@ def _convert(record: Any) -> dict[str, Any]:
             raise BadRow("can't tell what the columns are: add a header, or --columns text=2 label=1")
         record = dict(zip(("text", "text2", "label") if len(record) == 3 else ("text", "label"), record, strict=True))
     first = "question" if "question" in record and "text" not in record else first_key(record, TEXT)
-    second, answer = first_key(record, [key for key in SECOND if key != first]), first_key(record, LABEL + TARGET)
+    second, answer = (
+        first_key(record, [key for key in SECOND if key != first]),
+        first_key(record, ("target", *LABEL, *TARGET)),
+    )
     if first is None or answer is None:
         raise BadRow(f"no text and label among the fields {shown(list(record))}: name them with --columns text=FIELD …")
     texts = [as_text(record[key], key) for key in (first, second) if key]

@@ -56,7 +56,7 @@ def find(name: str) -> Metric:
 
 
 def evaluate(engine: Any, dev: Mapping[str, Sequence[Any]], cfg: Any, world: World, check: Any) -> dict[str, float]:
-    encoder, values = engine.module.encoder, {}
+    encoder, values = engine.module.encoder, dict[str, float]()
 
     def forward(batch: batches.MicroBatch) -> list[str]:
         found = engine(**engine.module.collate(batch), predict=True).tolist()

@@ -58,14 +58,14 @@ class _Listed(Sequence[Group]):
     """The groups, each with its best candidates listed."""
 
     def __init__(self, groups: Sequence[Group], scores: list[list[float]], count: int) -> None:
-        self.groups, self.scores, self.count = groups, scores, count
+        self.groups, self.scores, self.size = groups, scores, count
 
     def __len__(self) -> int:
         return len(self.groups)
 
     def __getitem__(self, at: Any) -> Any:
         return replace(
-            self.groups[at], listed=np.argsort(np.negative(self.scores[at]), kind="stable")[: self.count].tolist()
+            self.groups[at], listed=np.argsort(np.negative(self.scores[at]), kind="stable")[: self.size].tolist()
         )
 
 
@@ -87,7 +87,7 @@ class Metrics:
         except (ValueError, NameError, AssertionError) as error:
             raise UserError(f"--metrics: {str(error).splitlines()[0]}") from None
         self.counts = Counter({"queries": 0, "without_positive": 0, "with_ties": 0, "missed_positives": 0})
-        self.sums, self.varied, self.ranked = Counter[Any](), False, False
+        self.sums, self.varied, self.ranked = dict.fromkeys(self.measures.values(), 0.0), False, False
 
     def add(self, group: Group, scores: Sequence[float]) -> None:
         if not all(map(math.isfinite, scores)):
@@ -117,7 +117,7 @@ class Metrics:
 
 def evaluate(engine: Any, dev: Mapping[str, Sequence[Group]], cfg: Any, world: World, check: Any) -> dict[str, float]:
     """`NAME/MEASURE` for every dev set."""
-    values = {}
+    values: dict[str, float] = {}
     for name, groups in dev.items():
         metrics = Metrics(cfg.metrics)
         for group, scores in score(engine, groups, world, check, cfg.score_listwise):

@@ -138,7 +138,7 @@ def reranker(checkpoint: str, classifier: bool = False, **settings: Any) -> Job:
     usage = "Rank with `engine.rerank.Reranker`" + (
         " or `sentence_transformers.CrossEncoder`" * (spec.scorer != "vision")
     )
-    usage += f". A stock tokenizer call gives other ids than training did where a query is over {ours.builder.query_cap} tokens, "
+    usage += f". A stock tokenizer call gives other ids where a query is over {ours.builder.query_cap} tokens, "
     usage += f"where a pair is over {spec.max_length}, and where a text holds a special token"
     if any(stock_ids(*pair) != sequence.ids.tolist() for pair, sequence in zip(pairs, sequences, strict=True)):
         usage += "; and for ordinary pairs too, unless the template in zeroloop.json is tokenised anew at each {break}"

@@ -17,9 +17,22 @@ LABEL = ("label", "relevance", "score")
 QUERY_ID, DOCUMENT_ID = ("query_id", "qid"), ("corpus_id", "doc_id", "docid", "did", "pid")
 ID = ("_id", "id")
 IMAGE = ("image", "images", "img_path", "image_path")
+_TEXT, _QUERY_IMAGE = ("text", "txt", "contents", "content", "body", "abstract"), ("query_image", "query_img_path")
 NAMES = {
+    *(
+        *_TEXT,
+        *_QUERY_IMAGE,
+        "query_text",
+        "query_modality",
+        "prompt",
+        "retriever_scores",
+        "missed",
+        "rank",
+        "run_score",
+    ),
+    *(side + field for side in ("", "positive_", "negative_") for field in ("messages", "images")),
     *(*QUERY, *DOCUMENT, *DOCUMENTS, *POSITIVE, *NEGATIVE, *POSITIVE_IDS, *NEGATIVE_IDS, *LABEL, *QUERY_ID),
-    *(*DOCUMENT_ID, *ID, *IMAGE, "query_image", "title", "instruction", "labels", "scores"),
+    *(*DOCUMENT_ID, *ID, *IMAGE, "title", "instruction", "labels", "scores"),
     *("pos_scores", "neg_scores", "pos_labels"),
 }
 
@@ -49,16 +62,21 @@ class Draft:
     warning: str | None = None
 
 
-def entry(value: Any, what: str, may_be_empty: bool = False) -> Entry:
+def entry(value: Any, what: str, may_be_empty: bool = False, is_query: bool = False) -> Entry:
     if not isinstance(value, dict):
         return Entry(as_text(value, what, may_be_empty))
     value = {key.lower(): part for key, part in value.items()}
-    text_key = first_key(value, ("text", "txt", "contents", "content", "query_text", *DOCUMENT, *QUERY))
-    pictures = value.get(first_key(value, (*IMAGE, "query_img_path", "query_image")))
+    texts, ids = (
+        ((*QUERY, "query_text", *_TEXT), (*QUERY_ID, *ID)) if is_query else ((*_TEXT, *DOCUMENT), (*ID, *DOCUMENT_ID))
+    )
+    text_key = first_key(value, texts)
+    if text_key is None and (unread := value.keys() - {*ids, *IMAGE, *_QUERY_IMAGE, "title"}):
+        raise BadRow(f"{what} has no text among the fields {shown(sorted(unread))}: call it text, or use --columns")
+    pictures = value.get(first_key(value, (*IMAGE, *_QUERY_IMAGE)))
     images = tuple(as_text(name, f"the picture of {what}") for name in as_list(pictures, "image"))
     parts = (as_text(value.get(key), what, True) for key in ("title", text_key))
     text = as_text(" ".join(filter(None, parts)), what, may_be_empty or bool(images))
-    key = first_key(value, (*ID, *DOCUMENT_ID, *QUERY_ID))
+    key = first_key(value, ids)
     return Entry(text, images, as_id(value[key], f"the id of {what}") if value.get(key) is not None else None)
 
 
@@ -71,20 +89,24 @@ def _numbers(record: dict[str, Any], key: str, count: int, of: str) -> list[floa
     return numbers
 
 
-def _with_id(item: Entry, record: dict[str, Any], keys: tuple[str, ...], image: str) -> Entry:
-    """Add the id and the picture that a flat record keeps in fields of their own."""
-    if record.get(key := first_key(record, keys)) not in (None, ""):  # type: ignore[arg-type]
-        item = item._replace(id=as_id(record[key], key))  # type: ignore[index,arg-type]
-    return item._replace(images=(as_text(record[image], image),)) if record.get(image) else item
+def _flat(
+    record: dict[str, Any], key: str | None, ids: tuple[str, ...], images: tuple[str, ...], is_query: bool
+) -> Entry:
+    """A query or a document whose id, picture and title a record keeps in fields of their own."""
+    beside = {"id": first_key(record, ids), "image": first_key(record, images), "title": None if is_query else "title"}
+    parts = {name: record[field] for name, field in beside.items() if field and record.get(field) not in (None, "")}
+    if key is None and "image" not in parts:
+        return Entry(None, (), as_id(parts.get("id"), "the id"))
+    value = record.get(key or "")
+    whole = parts | (value if isinstance(value, dict) else {"text": value}) if parts else value
+    return entry(whole, key or "the text", is_query=is_query)
 
 
-def _query(record: dict[str, Any]) -> Entry:
+def _query(record: dict[str, Any], images: tuple[str, ...] = (*_QUERY_IMAGE, *IMAGE)) -> Entry:
     key = first_key(record, (*QUERY, "query_text"))
-    image = "query_img_path" if "query_img_path" in record else "query_image"
-    if key is None and not record.get(image) and first_key(record, QUERY_ID) is None:
+    if key is None and first_key(record, (*images, *QUERY_ID)) is None:
         raise BadRow(f"no query among the fields {shown(list(record))}: name it with --columns query=FIELD")
-    found = entry(record.get(key), key or "query", bool(record.get(image))) if key or record.get(image) else Entry(None)  # type: ignore[arg-type]
-    return _with_id(found, record, QUERY_ID, image)
+    return _flat(record, key, QUERY_ID, images, is_query=True)
 
 
 def _sides(record: dict[str, Any], name: str, pos: list[Entry], neg: list[Entry]) -> Draft:
@@ -145,7 +167,7 @@ def _swift(record: dict[str, Any]) -> Draft:
 
     query = turn(record.get("messages"), record.get("images"), "messages")
     draft = _sides(
-        {"query": query._asdict() | {"images": list(query.images)}}, "ms-swift", side("positive"), side("negative")
+        {"query": {"text": query.text, "images": list(query.images)}}, "ms-swift", side("positive"), side("negative")
     )
     system = [m.get("content") for m in as_list(record["messages"], "messages") if m.get("role") == "system"]
     draft.instruction = as_text(system[0], "the system message", True) if system else None
@@ -166,14 +188,19 @@ def _labelled_list(record: dict[str, Any], key: str) -> Draft:
 
 
 def _pair(record: dict[str, Any], key: str | None, needs_label: bool) -> Draft:
-    doc = _with_id(entry(record.get(key), key or "document", bool(record.get("image"))), record, DOCUMENT_ID, "image")  # type: ignore[arg-type]
+    doc = _flat(record, key, DOCUMENT_ID, IMAGE, is_query=False)
     label_key = first_key(record, LABEL)
     if label_key is None and needs_label:
         raise BadRow(f"no label among the fields {shown(list(record))}: name it with --columns label=FIELD")
     label = as_number(record[label_key], label_key) if label_key else 0.0
     teacher = [as_number(record["score"], "score")] if "score" in record else None
     return Draft(
-        "labelled pairs" if label_key else "unlabelled pairs", _query(record), [doc], [label], teacher, partial=True
+        "labelled pairs" if label_key else "unlabelled pairs",
+        _query(record, _QUERY_IMAGE),
+        [doc],
+        [label],
+        teacher,
+        partial=True,
     )
 
 
@@ -182,7 +209,11 @@ def name_columns(cells: list[Any]) -> list[str]:
     numeric = [at for at, cell in enumerate(cells) if is_number(cell)]
     if len(cells) == 3 and numeric in ([1], [2]):
         return ["query", "score", "document"] if numeric == [1] else ["query", "document", "score"]
-    if numeric or len(cells) < 2:
+    if (
+        numeric
+        or len(cells) < 2
+        or re.fullmatch(r"(?i)yes|no|(ir|not |non-?)?relevant|positive|negative", str(cells[-1]))
+    ):
         raise BadRow(f"can't tell what the columns of {shown(cells)} are: add a header, or --columns query=1 …")
     return ["query", "positive", *(f"negative_{number}" for number in range(1, len(cells) - 1))]
 
@@ -201,7 +232,7 @@ def draft(record: dict[str, Any], needs_label: bool = True) -> Draft:
         found = _listed(record, key or document)
     elif key := first_key(record, DOCUMENTS):
         found = _labelled_list(record, key)
-    elif document or record.get("image"):
+    elif document or first_key(record, IMAGE):
         found = _pair(record, document, needs_label)
     else:
         raise BadRow(f"no candidates among the fields {shown(list(record))}: name them with --columns pos=FIELD …")

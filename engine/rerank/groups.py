@@ -31,6 +31,12 @@ class Sources(Lookup, Reading):
     """All that `read` needs to know."""
 
 
+NOTHING_TO_RANK = (
+    "no query has both a better and a worse candidate, so the metrics say nothing: "
+    "give its ranking with --run, or make candidate lists with mine_negatives.py --top-k"
+)
+
+
 class Item(NamedTuple):
     text: str
     pictures: tuple[Picture, ...] = ()
@@ -70,7 +76,7 @@ class Group:
 
 
 class Groups(Sequence[Group]):
-    """The `chosen` rows of an index, each cut to its first `depth` candidates."""
+    """The `chosen` rows of an index, each cut to `depth` candidates."""
 
     def __init__(self, rows: index.Rows, chosen: Any = None, depth: int | None = None) -> None:
         self.rows, self.depth = rows, depth
@@ -89,7 +95,11 @@ class Groups(Sequence[Group]):
     def __getitem__(self, at: Any) -> Any:
         query, docs, *rest = self.rows[self.chosen[at]]
         group = Group(self._item(query), [self._item(doc) for doc in docs], *rest)
-        return group.take(range(self.depth)) if self.depth and len(docs) > self.depth else group
+        if not self.depth or len(docs) <= self.depth:
+            return group
+        # Files list positives first, so without a retriever's scores the cut follows the content's digest.
+        keys = [-score for score in group.retriever or ()] or [files.digest(query[0], doc[:2]) for doc in docs]
+        return group.take(sorted(range(len(docs)), key=keys.__getitem__)[: self.depth])
 
 
 def read(sources: Sequence[str], cfg: Any, world: World, name: str, split: str) -> index.Rows:
@@ -124,7 +134,7 @@ def read_corpus(sources: Sequence[str], cfg: Any, world: World) -> Sequence[Any]
                 raise UserError("BM25 can't rank a corpus with pictures: give a retriever's ranking as --run")
             builder.add([text, [], name], "")
 
-    return _Corpus(world.host_first(lambda: index.index(sources, cfg, "train", fill)))
+    return _Corpus(world.host_first(lambda: index.index(sources, cfg, "dev", fill)))
 
 
 def _usable(rows: index.Rows, needs: int, loss: str) -> Groups:
@@ -155,6 +165,8 @@ def load(cfg: Any, world: World, needs: int) -> tuple[Groups, dict[str, Groups]]
     train, dev = _usable(read(cfg.train, cfg, world, "train", "train"), needs, cfg.loss), {}
     for name, path in index.named_sets(cfg.dev).items():
         rows = read([path], cfg, world, name, "dev")
+        if not np.any(rows.tags & reading.HAS_GRADES):
+            raise UserError(f"--dev {path}: {NOTHING_TO_RANK}")
         index.warn_of_overlap(train.rows, name, rows, "queries")
         chosen = np.sort(np.random.default_rng(0).permutation(len(rows))[: cfg.dev_queries])
         dev[name] = Groups(rows, chosen, cfg.dev_depth)

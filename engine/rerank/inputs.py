@@ -81,7 +81,7 @@ class InputBuilder:
         numbered = "".join(f"\nDocument {at + 1}: {{document}}" for at in range(len(docs)))
         fields = {"query": group.query, "instruction": Item(group.instruction or self.spec.instruction)}
         runs: list[Run] = []
-        text, spans, order = "", [], itertools.count()
+        text, spans, order = "", list[tuple[str, int, int]](), itertools.count()
 
         def flush() -> None:
             nonlocal text

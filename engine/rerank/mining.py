@@ -27,17 +27,20 @@ class Bm25:
         scores = self.index.get_scores(words) if words else np.zeros(len(self.corpus))
         best = np.argpartition(-scores, min(depth, len(scores)) - 1)[:depth]
         best = best[np.lexsort((best, -scores[best]))]
-        known = {identity(doc): label for doc, label in zip(group.docs, group.labels, strict=True)}
-        docs = [self.corpus[at] for at in best]
-        found = set(map(identity, docs))
-        missed = [label for key, label in known.items() if label > 0 and key not in found]
-        labels = [known.get(identity(doc), 0.0) for doc in docs]
+        docs, judged = [self.corpus[at] for at in best], list(zip(group.docs, group.labels, strict=True))
+        labels = [max((label for known, label in judged if same(doc, known)), default=0.0) for doc in docs]
+        missed = [label for known, label in judged if label > 0 and not any(same(doc, known) for doc in docs)]
         return replace(group, docs=docs, labels=labels, teacher=None, retriever=scores[best].tolist(), missed=missed)
 
 
+@functools.lru_cache(4096)
 def identity(item: Item) -> Any:
     """Corpora repeat texts under several ids, and a copy of a positive is no negative."""
     return " ".join(item.text.split()), tuple(picture.digest for picture in item.pictures)
+
+
+def same(a: Item, b: Item) -> bool:
+    return (a.id is not None and a.id == b.id) or identity(a) == identity(b)
 
 
 def own_documents(groups: Groups) -> list[Item]:
@@ -55,8 +58,9 @@ def corpus(sources: Sequence[str], cfg: Any) -> list[str]:
 def with_window(judged: Group, ranked: Group, first: int, last: int) -> Group:
     """The known positives, then the documents at ranks `first` to `last` that are none of them."""
     positives = [(doc, label) for doc, label in zip(judged.docs, judged.labels, strict=True) if label > 0]
-    known = {identity(doc) for doc, _ in positives}
-    negatives = {identity(doc): doc for doc in ranked.docs[first - 1 : last] if identity(doc) not in known}
+    negatives = {
+        identity(doc): doc for doc in ranked.docs[first - 1 : last] if not any(same(doc, p) for p, _ in positives)
+    }
     docs, labels = [doc for doc, _ in positives] + list(negatives.values()), [label for _, label in positives]
     return Group(judged.query, docs, labels + [0.0] * len(negatives), instruction=judged.instruction)
 

@@ -28,7 +28,9 @@ class Reranking(Vision, Scoring, Lora, Lookup, Options):
     )
     metrics: tuple[str, ...] = flag(MEASURES, "Measures, as ir-measures names them.", (bool, "given"), free=JUDGES)
     dev_queries: int | None = flag(None, "Evaluate on a fixed subset of this many queries.", POSITIVE, free=True)
-    dev_depth: int | None = flag(None, "Evaluate on each query's first so many candidates.", POSITIVE, free=True)
+    dev_depth: int | None = flag(
+        None, "Evaluate on so many candidates a query, the retriever's best.", POSITIVE, free=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -61,7 +61,7 @@ class Reader:
                 self.read_pool(kind, source)
         if self.cfg.instructions:
             self.builder.read(
-                self.cfg.instructions, {"query_modality", "cand_modality", "dataset_id"}, self._instruction
+                self.cfg.instructions, {"query_modality", "cand_modality", "dataset_id", "prompt"}, self._instruction
             )
         for source, _ in located:
             self._read_rows(source)
@@ -78,18 +78,16 @@ class Reader:
 
         def take(record: Any, place: str) -> None:
             if isinstance(record, list):
+                if len(record) > 3:
+                    raise BadRow("a table with no header is read as id, text, title: use --columns id=1 text=4 …")
                 record = dict(zip(("id", "text", "title"), record, strict=False))
-            item = formats.entry(record, "the text", may_be_empty=kind == "corpus")
-            if item.id is None or not (
-                item.text or item.images or first_key(record, ("text", "txt", *formats.DOCUMENT))
-            ):
-                raise BadRow(f"no id and text among the fields {shown(list(record))}: name them with --columns")
-            body = encode(item)
-            if not self.db.execute(
-                "INSERT OR IGNORE INTO pool VALUES (?, ?, ?, ?)", (kind, item.id, body, folder)
-            ).rowcount:
-                if self._pooled(kind, item.id)[0] != body:
-                    raise BadRow(f"the id {item.id} is already that of another text")
+            item = formats.entry(record, "the row", may_be_empty=kind == "corpus", is_query=kind == "queries")
+            if item.id is None:
+                raise BadRow(f"no id among the fields {shown(list(record))}: name it with --columns id=FIELD")
+            row = (kind, item.id, encode(item), folder)
+            added = self.db.execute("INSERT OR IGNORE INTO pool VALUES (?, ?, ?, ?)", row).rowcount
+            if not added and self._pooled(kind, item.id)[0] != row[2]:
+                raise BadRow(f"the id {item.id} is already that of another text")
 
         folder = formats.picture_folder(source, self.cfg.image_root)
         if os.path.abspath(source) + kind not in self.pooled:
@@ -106,17 +104,18 @@ class Reader:
         self.instructions[key] = as_text(record.get("prompt_1"), "prompt_1")
 
     def _read_rows(self, source: str, only_runs: bool = False) -> None:
-        folder, columns = formats.picture_folder(source, self.cfg.image_root), []
+        folder, columns = formats.picture_folder(source, self.cfg.image_root), list[str]()
 
         def take(record: Any, place: str) -> None:
             if headless := isinstance(record, list):
-                columns[:] = columns or formats.name_columns(record)
+                by_id = not columns and len(record) == 3 and self._pooled("queries", str(record[0]).strip())
+                columns[:] = columns or (["query_id", "corpus_id", "score"] if by_id else formats.name_columns(record))
                 if len(record) != len(columns):
                     raise BadRow(f"{len(record)} values, where the first row has {len(columns)}")
                 record = dict(zip(columns, record, strict=True))
             if only_runs and "run_score" not in record:
                 raise UserError(f"--run {source} is no TREC run: its lines are QUERY Q0 DOCUMENT RANK SCORE TAG")
-            if first_key(record, formats.DOCUMENT_ID) and not first_key(record, (*formats.DOCUMENT, "image")):
+            if first_key(record, formats.DOCUMENT_ID) and not first_key(record, (*formats.DOCUMENT, *formats.IMAGE)):
                 return self._judgement(record, source, place)
             draft = formats.draft(record, needs_label=self.builder.split != "score")
             triples = headless and len(draft.docs) == 2

@@ -154,7 +154,8 @@ class VisionYesNo(YesNo):
 
     def __init__(self, model: Any, builder: InputBuilder, cfg: Any) -> None:
         super().__init__(model, builder, cfg)
-        self.family: Any = builder.family
+        assert builder.family is not None
+        self.family = builder.family
         tower, self.frozen = self.base.get_submodule(self.family.tower), None
         names = [f"{self.family.tower}.{name}" for name, _ in tower.named_parameters()]
         own = [

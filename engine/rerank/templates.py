@@ -128,10 +128,9 @@ def choose(cfg: Any, source: Source, adapter_spec: dict[str, Any] | None = None)
     if cfg.template and not is_decoder(source):
         raise UserError("--template is for causal models: an encoder takes its tokenizer's own pair")
     words = cfg.answers
-    if cfg.template or (native != "cross-encoder" and not spec.get("template")):
-        name = cfg.template or {"qwen3-reranker": "qwen3", "bge-reranker": "bge"}.get(
-            (re.findall("qwen3-reranker|bge-reranker", Path(source.name).name.lower()) or [""])[0]
-        )
+    known = re.search("(qwen3|bge)-reranker", Path(source.name).name.lower()) if is_decoder(source) else None
+    if cfg.template or ((known or native != "cross-encoder") and not spec.get("template")):
+        name = cfg.template or (known[1] if known else None)
         if name in BUILT_IN:
             template, instruction, default_words = BUILT_IN[name]
             template = (source.tokenizer.stock.bos_token or "") * (name == "bge") + template

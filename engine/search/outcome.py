@@ -64,5 +64,5 @@ def conclude(results: Any, launch: Launch, out: Path) -> None:
     )
     files.write_text(out / "trials.json", files.to_json({"trials": rows, "command": command}))
     log.say(
-        f"the best weights are in {out / 'best'}; this makes them again, as checkpoint-{winner['best step']}:\n{command}"
+        f"the best weights are in {out / 'best'}; this remakes them, as checkpoint-{winner['best step']}:\n{command}"
     )

@@ -13,7 +13,7 @@ from engine.errors import UserError
 from engine.search.trial import as_argv
 
 RANGES = ("uniform", "loguniform", "int")
-RESERVED = ("out", "keep", "save_every", "threads", "best_metric", "best_direction", "dry_run", "max_minutes")
+RESERVED = ("out", "keep", "save_every", "threads", "best_metric", "best_direction", "dry_run", "max_minutes", "log")
 Space = dict[str, tuple[str, list[Any]]]  # by flag: choice and its values, or a range and its two ends
 
 
@@ -44,7 +44,7 @@ def read(written: Sequence[str], file: str | None, config: Any, fixed: Mapping[s
     space: Space = {}
     entries = _entries(written, file)
     for name in (name for name in RESERVED if name in entries or name in fixed):
-        raise UserError(f"{dashed(name)} of a trial is set by the search itself")
+        raise UserError(f"{dashed(name)} can't be given to a trial: it is set by the search")
     for name, entry in entries.items():
         kind, values = next(iter(entry.items()), ("", [])) if isinstance(entry, dict) else ("choice", entry)
         if kind not in ("choice", *RANGES) or not isinstance(values, list) or not values:

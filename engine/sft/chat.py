@@ -1,5 +1,6 @@
 """Rows to token ids under the model's chat template, and which of the tokens are taught."""
 
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,8 @@ class Renderer:
         if any("tool_calls" in message for message in messages) and "tool_calls" not in self.template:
             raise BadRow("the chat template would drop this row's tool_calls")
         messages, options = self._protected(messages), {"tools": self._protected(tools), "chat_template": self.template}
+
+        options["strftime_now"] = date(2025, 1, 1).strftime  # a run resumed tomorrow must see the same tokens
 
         def render(count: int, prompt: bool = False) -> str:
             try:

@@ -11,7 +11,7 @@ from engine.distributed import World
 from engine.sft.chat import Renderer
 
 NAMES = {"messages", "conversations", "instruction", "input", "output", "system", "history", "tools"}
-NAMES |= {"prompt", "completion", "question", "answer", "text"}
+NAMES |= {"context", "prompt", "completion", "question", "answer", "text"}
 _ROLES = {
     "human": "user",
     "gpt": "assistant",
@@ -47,7 +47,12 @@ def _turns(record: dict[str, Any]) -> tuple[str, list[Any]] | None:
         return "prompt/completion messages", record["prompt"] + as_list(record.get("completion"), "completion")
     if "instruction" in record or {"question", "answer"} <= record.keys():
         asked, answered = ("instruction", "output") if "instruction" in record else ("question", "answer")
-        text = "\n\n".join(filter(None, (as_text(record[asked], asked), as_text(record.get("input"), "input", True))))
+        text = "\n\n".join(
+            filter(
+                None,
+                (as_text(record[asked], asked), as_text(record.get("input") or record.get("context"), "input", True)),
+            )
+        )
         pairs = [*as_list(record.get("history"), "history"), [text, as_text(record.get(answered), answered)]]
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
             raise BadRow("history must be a list of [question, answer] pairs")

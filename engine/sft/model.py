@@ -33,7 +33,9 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, mask: Tensor, config: Any, train: bool
     ) -> Any:
         wanted = [train and needed for needed in ctx.needs_input_grad[:3]]
-        losses, by_hidden, by_weight, by_bias = [], [], 0, 0
+        losses, by_hidden = [], []
+        by_weight: Any = 0
+        by_bias: Any = 0
         size = max(1, CHUNK_LOGITS * (16 if hidden.is_cuda else 1) // len(weight))
         for rows, labels, kept in zip(hidden.split(size), targets.split(size), mask.split(size), strict=True):
             logits = nn.functional.linear(rows, weight, bias).requires_grad_(any(wanted))
@@ -70,7 +72,7 @@ class LanguageModel(nn.Module):
     def collate(self, batch: batches.MicroBatch) -> dict[str, Any]:
         sequences, targets = zip(*(piece.data for piece in batch.pieces), strict=True)
         tokens, read = self.encoder.packer.collate(sequences)
-        mask = np.repeat(np.float32([piece.weight > 0 for piece in batch.pieces]), list(map(len, targets)))
+        mask = np.repeat(np.array([piece.weight > 0 for piece in batch.pieces], np.float32), list(map(len, targets)))
         tensor = self.encoder.packer.tensor
         return {"tokens": tokens, "read": read, "targets": tensor(np.concatenate(targets)), "mask": tensor(mask)}
 
@@ -101,12 +103,12 @@ class LanguageModel(nn.Module):
 def evaluate(engine: Any, dev: Mapping[str, Sequence[Any]], cfg: Any, world: World, check: Any) -> dict[str, float]:
     """The mean loss over each dev set's taught tokens, and its perplexity."""
 
-    def forward(batch: batches.MicroBatch) -> list[Counter[str]]:
+    def forward(batch: batches.MicroBatch) -> list[dict[str, float]]:
         each = engine(**engine.module.collate(batch))[1].cpu().split([len(piece.data[1]) for piece in batch.pieces])
         pairs = zip(batch.pieces, each, strict=True)
-        return [Counter(loss=float(x.sum()) * bool(p.weight), labels=p.weight, **p.counts) for p, x in pairs]  # type: ignore[arg-type]
+        return [{"loss": float(x.sum()) * bool(p.weight), "labels": p.weight, **p.counts} for p, x in pairs]
 
-    values = {}
+    values: dict[str, float] = {}
     for name, rows in dev.items():
         total = Counter[str]()
         for _, (counts,) in batches.predict(

@@ -117,6 +117,8 @@ def adopt(engine: Any) -> None:
     if engine.fp16_enabled() and not engine.zero_optimization_stage():
         raise unknown_layout("stage 0 does not scale the loss in fp16")
     set_counters(engine, counters(engine) | {"adam_step": 0})  # in bf16, DeepSpeed has taken a dummy step
+    if engine.fp16_enabled():  # the run counts the skips, and ends with a message of its own
+        engine.optimizer.loss_scaler.raise_error_at_min_scale = False
     if engine.zero_optimization_stage() == 3:
         _refuse_unreduced_gradients(engine.optimizer)
     if engine.optimizer is not _inner(engine):
