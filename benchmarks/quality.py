@@ -30,7 +30,7 @@ PROMPTS = {
     "sst2": (
         "google-t5/t5-small",
         ("--label-words", "negative", "positive"),
-        0.3,
+        3.0,
         ("plain", "residual", "combine", "full"),
     ),
     "intents": ("sentence-transformers/all-MiniLM-L6-v2", (), 0.01, ("plain",)),

@@ -41,7 +41,7 @@ def rates(cfg: Config, source: models.Source) -> tuple[float | None, dict[str, f
     """The default rate, and the rates that differ from --lr. T5's embeddings are hundreds of times BERT's in size."""
     if cfg.full:
         return None, {}
-    default = 0.3 if "t5" in source.config.model_type else 0.01
+    default = 3.0 if "t5" in source.config.model_type else 0.01
     gentle = (cfg.lr or default) * 0.01 / default  # for weights whose size does not follow the embeddings'
     return default, {"vectors": None, "gain": None, "shift": None, "*": gentle}
 
