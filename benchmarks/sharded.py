@@ -31,6 +31,7 @@ class Config:
     """BASE:STAGE:LORA_RANK. small and large are random, take the same adapter, and are ten times apart."""
     ranks: int = 2
     repeats: int = 3
+    """The fewest timed calls. Quick contenders go on for a second, up to 31."""
 
 
 class Collectives(TorchDispatchMode):
@@ -86,24 +87,21 @@ def measure(
     trainer = _trainer(base, int(stage), int(rank))
     scratch, rows, results = Path(world.on_main(tempfile.mkdtemp)), list[dict[str, Any]](), {}
     for number, (name, call) in enumerate(contenders(trainer).items()):
-        folder = scratch / str(number)
-        if trainer.model_wrapped.zero_optimization_stage() == 3:
-            trainer.model_wrapped.empty_partition_cache()
-        before = common.reset_peak()
-        with Collectives() as counted:
-            result = call(folder)
-        if callable(result):
-            result = result() if world.rank == 0 else None
-        extra, stalls, totals = common.peak() - before, [], []
-        for attempt in range(repeats):
-            dist.barrier()
+        folder, stalls, totals = scratch / str(number), list[float](), list[float]()
+        while world.gather(len(stalls) < repeats or (sum(totals) < 1 and len(stalls) < 31))[0]:
             began = time.perf_counter()
-            rest = call(scratch / "again" / f"{number}-{attempt}")
+            rest = call(scratch / "timed" / str(len(stalls)))
             stalls.append(time.perf_counter() - began)
             if callable(rest) and world.rank == 0:
                 rest()
             totals.append(time.perf_counter() - began)
-        world.on_main(lambda: shutil.rmtree(scratch / "again", ignore_errors=True))
+        world.on_main(lambda: shutil.rmtree(scratch / "timed", ignore_errors=True))
+        before = common.reset_peak()  # after the timing, as it gives freed memory back to the system
+        with Collectives() as counted:
+            result = call(folder)
+        if callable(result):
+            result = result() if world.rank == 0 else None
+        extra = common.peak() - before
         results[name] = result or folder
         rows.append(
             {

@@ -88,7 +88,8 @@ def deepspeed_config(cfg: Options, model: nn.Module | None = None) -> dict[str, 
         sharding |= {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
         layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)] if model else []
         sizes = (sum(zero.shape(p).numel() for p in layer.parameters()) for layer in layers)
-        sharding["stage3_prefetch_bucket_size"] = max(sizes, default=0)  # the next layer, and no part of another
+        layer = max(sizes, default=0)  # hold the layer that runs and the next one, no more
+        sharding |= {"stage3_prefetch_bucket_size": layer, "stage3_max_live_parameters": 2 * layer}
     if cfg.offload:
         for part in ("optimizer", "param") if cfg.zero == 3 else ("optimizer",):
             sharding[f"offload_{part}"] = {"device": "cpu"}

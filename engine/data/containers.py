@@ -51,13 +51,13 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_unique, strict=False)
 
 
 def _checked(value: Any, text: str) -> Any:
-    level = [value] if text.count("[") + text.count("{") > MAX_DEPTH else []
-    for _ in range(MAX_DEPTH + 1 if level else 0):
-        nested = [v for v in level if isinstance(v, list | dict)]
-        level = [inner for v in nested for inner in (v.values() if isinstance(v, dict) else v)]
-        if not nested:
-            return value
-    return BadRow(_TOO_DEEP) if text.count("[") + text.count("{") > MAX_DEPTH else value
+    if text.count("[") + text.count("{") <= MAX_DEPTH or isinstance(value, str):
+        return value
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        level = [inner for outer in level for inner in (outer.values() if isinstance(outer, dict) else outer)]
+        level = [inner for inner in level if isinstance(inner, list | dict)]
+    return BadRow(_TOO_DEEP) if level else value
 
 
 def _parse(text: str) -> Any:

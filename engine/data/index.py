@@ -16,11 +16,11 @@ from engine.data.values import BadRow, field_name
 from engine.errors import UserError
 
 import numpy as np
+import orjson
 
 SHOWN = 20  # bad rows that one message lists
-_ENCODE = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 _SCHEMA = """
-    PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
+    PRAGMA page_size = 32768; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
     CREATE TABLE rows (body BLOB, place TEXT);
     CREATE TABLE meta (facts TEXT, tags BLOB, keys BLOB);
     CREATE TABLE watched (path TEXT PRIMARY KEY, stamp TEXT);
@@ -31,8 +31,8 @@ _SCHEMA = """
 
 def encode(value: Any) -> bytes:
     try:
-        return _ENCODE(value).encode()
-    except UnicodeEncodeError:
+        return orjson.dumps(value, default=list)
+    except orjson.JSONEncodeError:
         raise BadRow("the text is not valid UTF-8: save the file as UTF-8") from None
 
 
@@ -141,7 +141,7 @@ class Rows(Sequence[Any]):
         return self.db.execute(f"SELECT {name} FROM rows WHERE rowid = ?", (range(len(self))[index] + 1,)).fetchone()[0]
 
     def __getitem__(self, index: Any) -> Any:
-        return json.loads(self._column("body", index))
+        return orjson.loads(self._column("body", index))
 
     def place(self, index: Any) -> str:
         return self._column("place", index)

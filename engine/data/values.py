@@ -20,7 +20,10 @@ def field_name(name: str) -> str:
 
 
 def first_key(record: Any, names: Iterable[str]) -> str | None:
-    return next((name for name in names if name in record), None)
+    for name in names:
+        if name in record:
+            return name
+    return None
 
 
 def shown(value: Any) -> str:

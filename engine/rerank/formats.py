@@ -106,6 +106,8 @@ def _query(record: dict[str, Any], images: tuple[str, ...] = (*_QUERY_IMAGE, *IM
     key = first_key(record, (*QUERY, "query_text"))
     if key is None and first_key(record, (*images, *QUERY_ID)) is None:
         raise BadRow(f"no query among the fields {shown(list(record))}: name it with --columns query=FIELD")
+    if key and record.keys().isdisjoint(QUERY_ID + images):
+        return entry(record[key], key, is_query=True)
     return _flat(record, key, QUERY_ID, images, is_query=True)
 
 
@@ -142,7 +144,9 @@ def _listed(record: dict[str, Any], pos_key: str | None) -> Draft:
     elif key and len(draft.docs) == 2 and record[key] not in (None, ""):  # a teacher's margin
         draft.teacher, draft.partial = [as_number(record[key], key), 0.0], False
     if not single and any(
-        isinstance(record.get(k), str) and as_list(record[k], k) == [record[k]] for k in ("pos", "neg")
+        pos_key == "pos" and doc.text == record.get(key)
+        for key, docs in (("pos", pos), ("neg", neg))
+        for doc in docs[:1]
     ):
         draft.warning = "a string stands where a list belongs, and is read as one document"
     return draft

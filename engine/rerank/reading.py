@@ -219,9 +219,9 @@ class Reader:
     def _add(self, draft: Draft, place: str) -> None:
         if draft.format not in ("qrels", "labelled pairs"):  # where two ids, or two judgements, may share a text
             _check_sides(draft)
-        labels = [max(label, 0.0) for label in draft.labels]
+        labels = [label if label > 0 else 0.0 for label in draft.labels]
         positives, top = len(labels) - labels.count(0.0), max(labels, default=0.0)
-        shown_together = len(draft.query.images) + max((len(doc.images) for doc in draft.docs), default=0)
+        shown_together = len(draft.query.images) + max([0] + [len(doc.images) for doc in draft.docs])
         tags = HAS_POSITIVE * (positives > 0) + HAS_NEGATIVE * (positives < len(labels)) + HAS_PAIR * (len(labels) > 1)
         tags += (
             HAS_GRADES * (len(set(labels)) > 1) + HAS_TEACHER * bool(draft.teacher) + HAS_PICTURE * (shown_together > 0)
@@ -236,6 +236,8 @@ class Reader:
 
 
 def _check_sides(draft: Draft) -> None:
+    if len({doc.text for doc in draft.docs}) == len(draft.docs):
+        return
     pairs = [
         ((doc.text, tuple(doc.images), doc.id), label > 0) for doc, label in zip(draft.docs, draft.labels, strict=True)
     ]
