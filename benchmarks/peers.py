@@ -52,6 +52,8 @@ def cross_encoder(name: str, chat_template: str | None = None, seed: int = 0) ->
     if chat_template:
         model.processor.chat_template = chat_template
     model.add_adapter(lora_config(model.model, seed))
+    if hasattr(model.model, "classifier"):  # as ours does; this route leaves it frozen
+        model.model.classifier.requires_grad_()
     return model
 
 

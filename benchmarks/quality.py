@@ -1,4 +1,4 @@
-"""What training gains, against other tools on the same data and steps. Every reranker is scored by our evaluation."""
+"""What training gains, against other tools on the same data and steps. All are judged by our metrics."""
 
 import csv
 import random
@@ -90,9 +90,10 @@ def theirs(rows: list[Any], batch_size: int, seed: int, test: Path) -> tuple[flo
     began = time.perf_counter()
     model = peers.cross_encoder(common.MINILM, seed=seed)
     peers.fit(model, rows, batch_size, 4, 1e-3, seed)
-    with tempfile.TemporaryDirectory() as out:
-        model.model.save_pretrained(out)
-        return time.perf_counter() - began, tested(out, test)
+    seconds, found = time.perf_counter() - began, list(_read(test))
+    pairs = [(group.query.text, doc.text) for group in found for doc in group.docs]
+    scores = iter(model.predict(pairs, batch_size=8, activation_fn=torch.nn.Identity()).tolist())
+    return seconds, _ndcg((group, [next(scores) for _ in group.docs]) for group in found)
 
 
 def reranking(cfg: Config, work: str, scratch: Path) -> list[dict[str, Any]]:
@@ -131,7 +132,7 @@ def _history(recipe: str, *argv: Any) -> list[dict[str, Any]]:
 
 def emoji(cfg: Config, scratch: Path) -> list[dict[str, Any]]:
     train, dev = (
-        common.write_rows(scratch / s, sets.emoji(cfg.data, s, min(12 * cfg.scale, 24))) for s in ("train", "dev")
+        common.write_rows(scratch / s, sets.emoji(cfg.data, s, min(8 * cfg.scale, 24))) for s in ("train", "dev")
     )
     options = ("--image-tokens", 64 if common.CUDA else 16, "--batch-size", 4, "--epochs", min(cfg.scale, 3))
     rows = common.run(_history, "rerank", "--model", common.SMOLVLM, "--train", train, "--dev", dev, *options)
@@ -181,8 +182,8 @@ def prompts(cfg: Config, work: str, scratch: Path) -> list[dict[str, Any]]:
     name, flags, lr, kinds = PROMPTS[work]
     files = ("sst2/train.tsv", "sst2/dev.tsv") if work == "sst2" else ("banking77/train.csv", "banking77/test.csv")
     train, dev = (
-        sample(files[0], 960 if work == "sst2" else 1920),
-        common.write_rows(scratch / "dev", sample(files[1], 300)),
+        sample(files[0], 640 if work == "sst2" else 1600),
+        common.write_rows(scratch / "dev", sample(files[1], 200)),
     )
     argv, table = ("--model", name, "--train", common.write_rows(scratch / "train", train), "--dev", dev, *flags), []
     for kind in kinds:

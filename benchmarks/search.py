@@ -20,7 +20,7 @@ import tyro
 class Config:
     data: Path
     """The folder that holds banking77/."""
-    trials: int = 8
+    trials: int = 6
     steps: int = 16
 
 

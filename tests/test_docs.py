@@ -26,7 +26,11 @@ def blocks(page, language):
 
 
 def commands(page):
-    return [shlex.split(line) for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines()]
+    return [
+        shlex.split(line, comments=True)
+        for block in blocks(page, "sh")
+        for line in block.replace("\\\n", " ").splitlines()
+    ]
 
 
 def recipe_call(words):
@@ -69,7 +73,7 @@ def test_every_documented_recipe_command_parses():
     calls = [recipe_call(words) for words in found if any(word.startswith("recipes/") for word in words)]
     assert len(calls) >= 8
     for recipe, argv in calls:
-        flags.given(recipe.Config, [word for word in argv[: argv.index("#") if "#" in argv else None] if word != "…"])
+        flags.given(recipe.Config, [word for word in argv if word != "…"])
 
 
 def _own_recipe(path, argv):

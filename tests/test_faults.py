@@ -170,7 +170,7 @@ def test_damage_is_named_and_passed_over_and_foreign_files_survive(base, tmp_pat
 
 
 def test_a_whole_alias_is_resumed_and_a_lost_best_starts_anew(base, tmp_path):
-    out, options = base["out"], base | {"patches": peak_at_step_2}
+    out, options = base["out"], base | {"patches": peak_at_step_2, "eval_every": 2}
     rig.launch(1, options)
     last = rig.tensors(out / "last")
     shutil.rmtree(out / "checkpoint-4")

@@ -118,7 +118,7 @@ def read(sources: Sequence[str], cfg: Any, world: World, name: str, split: str) 
 
 class _Corpus(Groups):
     def __getitem__(self, at: Any) -> Any:
-        return Item(*self.rows[at])
+        return self._item(self.rows[at])
 
 
 def read_corpus(sources: Sequence[str], cfg: Any, world: World) -> Sequence[Any]:
