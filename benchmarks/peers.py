@@ -57,6 +57,18 @@ def cross_encoder(name: str, chat_template: str | None = None, seed: int = 0) ->
     return model
 
 
+def picture_encoder(name: str, processing: dict[str, Any], answers: tuple[int, ...]) -> Any:
+    """Under the model's own chat template, which is shorter than ours: it has no instruction."""
+    from sentence_transformers import CrossEncoder
+    from sentence_transformers.base.modules.transformer import Transformer
+    from sentence_transformers.cross_encoder.modules.logit_score import LogitScore
+
+    options = {"model_kwargs": {"dtype": DTYPE}, "processor_kwargs": processing}
+    model = CrossEncoder(modules=[Transformer(name, transformer_task="any-to-any", **options), LogitScore(*answers)])
+    model.add_adapter(lora_config(model.model, outside=("model.vision_model",)))
+    return model
+
+
 def fit(model: Any, rows: list[Any], groups: int, micro: int, lr: float, seed: int = 0) -> None:
     """sentence-transformers' CrossEncoderTrainer, with `groups` queries a step and `micro` pairs a call."""
     from datasets import Dataset
@@ -69,7 +81,7 @@ def fit(model: Any, rows: list[Any], groups: int, micro: int, lr: float, seed: i
     pairs: list[dict[str, Any]] = []
     for step in in_our_order(rows, groups, seed):
         found = [
-            {"query": r["query"], "doc": doc, "label": float(side == "pos")}
+            {"query": r["query"], "doc": doc["image"] if isinstance(doc, dict) else doc, "label": float(side == "pos")}
             for r in step
             for side in ("pos", "neg")
             for doc in r[side]

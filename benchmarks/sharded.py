@@ -17,7 +17,6 @@ from engine import distributed
 import accelerate
 import peft
 import torch
-import torch.distributed as dist
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves

@@ -4,6 +4,7 @@ Contenders take turns, each in a fresh process. The first step of each is a warm
 """
 
 import json
+import os
 import statistics
 import sys
 import tempfile
@@ -39,6 +40,8 @@ RERANKING = {
     "yes-no": (SMOLLM, sets.trecqa, 2, 8, 4),
 }
 LR, IMAGE_TOKENS = 1e-4, 64 if CUDA else 16
+_EDGE = {"longest_edge": 64 * int(IMAGE_TOKENS**0.5)}
+TILES = {"size": _EDGE, "max_image_size": _EDGE, "do_image_splitting": False, "image_seq_len": IMAGE_TOKENS}
 
 
 @dataclass(frozen=True)
@@ -94,14 +97,16 @@ def ours(recipe: str, *argv: Any) -> list[float]:
 
 
 def ours_from_cold(*argv: Any) -> list[float]:
-    import os
-
     with tempfile.TemporaryDirectory() as os.environ["ZEROLOOP_CACHE"]:
         return ours("rerank", *argv)
 
 
 def sentence_transformers(name: str, chat: str | None, rows: list[Any], groups: int, micro: int) -> None:
     peers.fit(peers.cross_encoder(name, chat), rows, groups, micro, LR)
+
+
+def sentence_transformers_with_pictures(answers: tuple[int, ...], rows: list[Any]) -> None:
+    peers.fit(peers.picture_encoder(SMOLVLM, TILES, answers), rows, 2, 16, LR)
 
 
 def padded_loop(name: str, spec: templates.Spec, steps: list[list[tuple[Any, Any, float]]], micro: int) -> None:
@@ -112,9 +117,7 @@ def padded_loop(name: str, spec: templates.Spec, steps: list[list[tuple[Any, Any
     model = peft.get_peft_model(model, peers.lora_config(model, outside=("model.vision_model",))).to(device).train()
     encode = transformers.AutoTokenizer.from_pretrained(name, padding_side="left" if spec.template else "right")
     if vision:
-        edge = {"longest_edge": 64 * int(IMAGE_TOKENS**0.5)}
-        options = {"size": edge, "max_image_size": edge, "do_image_splitting": False, "image_seq_len": IMAGE_TOKENS}
-        encode = transformers.AutoProcessor.from_pretrained(name, padding_side="left", **options)
+        encode = transformers.AutoProcessor.from_pretrained(name, padding_side="left", **TILES)
     adamw = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], LR, fused=True)
     for step in steps:
         for start in range(0, len(step), micro):

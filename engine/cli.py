@@ -38,12 +38,8 @@ def _export(checkpoint: Path, out: Path, precision: str, classifier: bool, **set
     from engine.rerank import export as reranking
 
     distributed.quiet()
-    notes: dict[str, Any]
-    config: dict[str, Any]
-    notes, config = (
-        json.loads(p.read_bytes()) if p.exists() else {}
-        for p in (checkpoint / "zeroloop.json", checkpoint / "adapter_config.json")
-    )
+    paths = (checkpoint / "zeroloop.json", checkpoint / "adapter_config.json")
+    notes, config = (json.loads(path.read_bytes() if path.exists() else "{}") for path in paths)
     if (
         classifier
         or notes.get("task") == "rerank"

@@ -51,6 +51,7 @@ SAVED = {
     "objects.json": "".join(json.dumps(row, indent=1) for row in RECORDS),
     "no-suffix": gzip.compress(lines(RECORDS).encode()),
     "plain.csv": table([HEADER, *PAIRS]),
+    "spaced.csv": "".join(", ".join(table([[cell]]).strip() for cell in row) + "\n" for row in (HEADER, *PAIRS)),
     "headless.csv": table(PAIRS),
     "european.csv": table(
         [[" Query", "DOCUMENT", "Label "], *((q, d, str(y).replace(".", ",")) for q, d, y in PAIRS)], delimiter=";"

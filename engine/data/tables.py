@@ -26,10 +26,14 @@ def _trec(lines: Lines, names: tuple[str, ...]) -> Iterator[Record]:
             yield number, BadRow(f"not a line of TREC {'qrels' if len(names) == 4 else 'run'}: {shown(line)}")
 
 
-def _split(lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[Record]:
+def _split(lines: Iterable[str], delimiter: str, quoted: bool, spaced: bool = False) -> Iterator[Record]:
     """The rows that aren't blank."""
     reader = csv.reader(
-        lines, delimiter=delimiter, strict=True, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+        lines,
+        delimiter=delimiter,
+        strict=True,
+        skipinitialspace=spaced,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
     )
     while True:
         number = reader.line_num + 1
@@ -105,7 +109,12 @@ def records(path: Any, lines: Lines, names: Collection[str], suffix: str) -> Ite
             return
     announced = re.fullmatch(r"sep=(.)", sample[0].strip("\r\n"))  # Excel's own first line
     delimiter = announced[1] if announced else _delimiter(sample, names, suffix)
-    rows = itertools.islice(_split(lines(), delimiter, delimiter != "\t" or _is_quoted(lines)), bool(announced), None)
+    spaced = (
+        delimiter != "\t" and f"{delimiter} " in filled[-1] and not re.search(re.escape(delimiter) + r"\S", filled[0])
+    )
+    rows = itertools.islice(
+        _split(lines(), delimiter, delimiter != "\t" or _is_quoted(lines), spaced), bool(announced), None
+    )
     if not (head := list(itertools.islice(rows, 50))):
         return
     at = _header(head, names)

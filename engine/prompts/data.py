@@ -24,7 +24,7 @@ def _label(value: Any) -> str:
     text = as_id(str(value) if isinstance(value, bool) else value, "the label")
     if text.lower() in ("true", "false"):
         return text.lower()
-    return f"{float(text.replace(',', '.')):.15g}" if is_number(text) and "." in text.replace(",", ".") else text
+    return f"{float(text.replace(',', '.')):.15g}" if is_number(text) and not text.isdigit() else text
 
 
 def _convert(record: Any) -> dict[str, Any]:

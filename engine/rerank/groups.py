@@ -98,7 +98,9 @@ class Groups(Sequence[Group]):
         if not self.depth or len(docs) <= self.depth:
             return group
         # Files list positives first, so without a retriever's scores the cut follows the content's digest.
-        keys = [-score for score in group.retriever or ()] or [files.digest(query[0], doc[:2]) for doc in docs]
+        keys: list[Any] = [-score for score in group.retriever or ()] or [
+            files.digest(query[0], doc[:2]) for doc in docs
+        ]
         return group.take(sorted(range(len(docs)), key=keys.__getitem__)[: self.depth])
 
 
