@@ -231,7 +231,11 @@ def with_pictures(cfg: Config, scratch: Path) -> list[dict[str, Any]]:
         "bce",
         *options,
     )
-    contenders = {"zeroloop": (ours_from_cold, *argv), "padded loop": (padded_loop, SMOLVLM, builder.spec, steps, 16)}
+    contenders = {
+        "zeroloop": (ours_from_cold, *argv),
+        "sentence-transformers": (sentence_transformers_with_pictures, builder.spec.answers, rows),
+        "padded loop": (padded_loop, SMOLVLM, builder.spec, steps, 16),
+    }
     pairs = [(Item(q), Item("", (pictures.describe(d["image"]),))) for step in steps for q, d, _ in step]
     tokens = sum(len(builder.tokens(Group(query, [], []), [doc])[0].ids) for query, doc in pairs)
     found = table(race(cfg, contenders, "from_cold"), len(pairs), "pairs", tokens, "from_cold")
