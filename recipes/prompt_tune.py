@@ -1,6 +1,6 @@
 """Tune a prompt for T5 or BART (text to text) or BERT (classification), and save it as a plain PEFT adapter.
 
-With no flags it teaches flan-t5-small to tell the docstrings of classes from those of functions.
+With no flags it teaches MiniLM, a small BERT, to tell the docstrings of classes from those of functions.
 """
 
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoModelForSequenceClassificati
 class Config(kinds.Prompting, Options):
     """A field that you add here is a flag, is saved with the run, and is checked on resume."""
 
-    model: str = flag("google/flan-t5-small", "A Hugging Face name or a folder.", path=True)
+    model: str = flag("sentence-transformers/all-MiniLM-L6-v2", "A Hugging Face name or a folder.", path=True)
     label_words: tuple[str, ...] = flag((), "Text to text: a word for each class in sorted order, or LABEL=WORD.")
     max_target_length: int = flag(64, "Longest target, and longest generated text.", POSITIVE)
     metrics: tuple[str, ...] = flag((), "accuracy, f1, mcc, exact_match, or FILE.py:FUNCTION.", free=JUDGES)

@@ -78,7 +78,7 @@ def test_runs_are_named_from_their_settings():
     )
     assert (
         str(run_path(parse("--prefix a --train sst2/train.tsv --kind residual", prompt_tune)))
-        == "runs/a-flan-t5-small-sst2/residual-20-mlp128"
+        == "runs/a-all-MiniLM-L6-v2-sst2/residual-20-mlp128"
     )
 
 
