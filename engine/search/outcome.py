@@ -28,12 +28,12 @@ def narrator(tune: Any) -> Any:
 
 
 def _row(result: Any) -> dict[str, Any]:
-    """A trial's best evaluation among those whose checkpoint Ray has kept; it always keeps the best and the latest."""
+    """How far a trial got, and its best evaluation, whose checkpoint Ray has kept."""
     row = {"trial": Path(result.path).name, **(result.config or {}), "state": "failed" if result.error else "not run"}
     reports = [(kept, metrics) for kept, metrics in result.best_checkpoints or () if math.isfinite(metrics["score"])]
     if reports:
         checkpoint, best = max(reports, key=lambda report: (report[1]["score"], -report[1]["step"]))
-        steps, total = max(metrics["step"] for _, metrics in reports), best["total_steps"]
+        steps, total = max(best["step"], (result.metrics or {}).get("step", 0)), best["total_steps"]
         row["state"] = "failed" if result.error else "finished" if steps == total else "stopped"
         row |= {"steps": steps, "best step": best["step"], best["metric"]: best[best["metric"]]}
         row |= {"score": best["score"], "checkpoint": checkpoint}
@@ -56,9 +56,9 @@ def conclude(results: Any, launch: Launch, out: Path) -> None:
     with winner["checkpoint"].as_directory() as run, store.staged(out / "best") as stage:
         shutil.copytree(Path(run, f"checkpoint-{winner['best step']}"), stage, dirs_exist_ok=True)
         resolved = json.loads(Path(run, "config.json").read_bytes())
-    # The layout decides the rounding. A trial that was cut short may go on to find another best, so it keeps all.
+    # The layout decides the rounding. The run may pick another best than Ray did, so it keeps every checkpoint.
     again = {name: resolved[name] for name in ("precision", "zero", "micro_tokens", "grad_checkpoint")}
-    again |= {"out": out / "again"} | ({} if winner["state"] == "finished" else {"keep": 0})
+    again |= {"out": out / "again", "keep": 0}
     command = shlex.join(
         ["deepspeed", f"--num_gpus={launch.ranks}", launch.recipe, *launch.argv(result.config | again)]
     )
