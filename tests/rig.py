@@ -18,6 +18,7 @@ from engine import checkpoint, distributed, flags, state, tracking
 from engine.errors import Stopped, UserError
 
 import deepspeed
+import psutil
 import torch
 from safetensors.torch import load_file
 
@@ -157,6 +158,15 @@ def assert_same_run(out, unbroken):
     for alias in ("last", "best"):
         assert_close(tensors(out / alias), tensors(unbroken / alias), 0, out)
     assert history(out) == history(unbroken)
+
+
+def alive(processes):
+    """Those that have not ended."""
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [process] * (process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return found
 
 
 def wait_for(condition, seconds=120):

@@ -5,7 +5,7 @@ import signal
 import socket
 
 from engine.checkpoint import store
-from engine.distributed import free_port
+from engine.distributed import free_port, usable_cores
 
 import psutil
 import pytest
@@ -38,14 +38,14 @@ def test_ending_the_deepspeed_command_saves_and_torchrun_goes_on(argv, tmp_path)
         rig.wait_for(lambda: len(rig.history(out)) > 2 or launcher.poll() is not None)
         descendants = psutil.Process(launcher.pid).children(recursive=True)
         launcher.terminate()
-        assert not psutil.wait_procs([p for p in descendants if str(RECIPE) in p.cmdline()[:3]], 60)[1]
-    step = store.verify(out / "last")["step"]
+        rig.wait_for(lambda: not rig.alive(descendants))  # the inner launcher too, so that the log is whole
+    step, said = store.verify(out / "last")["step"], log.read_text()
     assert step == rig.history(out)[-1]["step"] > 0
-    assert log.read_text().count(f"stopped by the end of the launcher, with step {step} saved") == 1
-    assert f"{max(1, len(os.sched_getaffinity(0)) // 2)} threads a rank" in log.read_text() or psutil.cpu_count() > 2
-    assert not [
-        line for line in log.read_text().splitlines() if line.startswith("[") and "Setting accelerator" not in line
-    ]
+    assert said.count(f"stopped by the end of the launcher, with step {step} saved") == 1
+    assert f"{max(1, usable_cores() // 2)} threads a rank" in said
+    assert "exits with return code = 75" in said
+    launcher_lines = ("Setting accelerator", "[launch.py:")
+    assert not [line for line in said.splitlines() if line[:1] == "[" and not any(x in line for x in launcher_lines)]
 
     with rig.process(
         "torchrun",

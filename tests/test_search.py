@@ -79,10 +79,6 @@ def edited_recipe(place, line):
     return path
 
 
-def alive(processes):
-    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
-
-
 def survivors(marker):
     return [p for p in psutil.process_iter(["cmdline"]) if any(str(marker) in word for word in p.info["cmdline"] or ())]
 
@@ -118,13 +114,13 @@ def test_a_killed_search_of_two_rank_trials_resumes_and_its_command_makes_the_wi
         family = psutil.Process(search.pid).children(recursive=True)
         search.kill()
         # After a SIGKILL, Ray's own two agents take a minute to notice.
-        rig.wait_for(lambda: all("Agent" in p.name() + "".join(p.cmdline()[:1]) for p in alive(family)), 20)
+        rig.wait_for(lambda: all("Agent" in p.name() + "".join(p.cmdline()[:1]) for p in rig.alive(family)), 20)
     with rig.process("python", SEARCH, *options, "--", *fixed, log=log) as search:
         rig.wait_for(lambda: len(survivors(recipe)) == 3 or search.poll() is not None)  # the search, and two ranks
         family = psutil.Process(search.pid).children(recursive=True)
         search.send_signal(signal.SIGINT)
         assert search.wait(60) == 130, log.read_text()
-        rig.wait_for(lambda: not alive(family), 20)
+        rig.wait_for(lambda: not rig.alive(family), 20)
     hold.unlink()
     with rig.process("python", SEARCH, *options, "--", *fixed, log=log) as search:
         assert search.wait(240) == 0, log.read_text()
