@@ -63,9 +63,7 @@ def write_rows(path: Path, rows: Iterable[Any]) -> Path:
 
 def report(name: str, rows: list[dict[str, Any]]) -> None:
     """Print the rows, and write them with the hardware and versions to benchmarks/results/NAME.json."""
-    columns = list(dict.fromkeys(key for row in rows for key in row))
-    cells = [[f"{v:.4g}" if isinstance(v := row.get(key, ""), float) else v for key in columns] for row in rows]
-    print(f"\n{name}\n{log.table([columns, *cells])}", flush=True)
+    print(f"\n{name}\n{log.records(rows)}", flush=True)
     hardware = torch.cuda.get_device_name() if CUDA else cpuinfo.get_cpu_info()["brand_raw"]
     versions = {
         package: importlib.metadata.version(package) for package in ("torch", "deepspeed", "peft", "transformers")

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -67,6 +68,14 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """Tensors are hard-linked where that is possible. Small files, which people edit, are copied."""
+    try:
+        (os.link if str(source).endswith(".safetensors") else shutil.copyfile)(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def to_json(value: Any) -> str:

@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -34,6 +34,13 @@ def table(rows: Sequence[Sequence[Any]]) -> str:
     cells = [[f"{cell:.4f}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells)
+
+
+def records(rows: Sequence[Mapping[str, Any]]) -> str:
+    """A table with a column for each key that any row has."""
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    cells = [[f"{v:.4g}" if isinstance(v := row.get(key, ""), float) else v for key in columns] for row in rows]
+    return table([columns, *cells])
 
 
 class Progress:

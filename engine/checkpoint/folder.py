@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from engine import log
+from engine import files, log
 from engine.checkpoint import store
 from engine.errors import UserError
 
@@ -105,7 +105,7 @@ def point(folder: Path, alias: str, step: int) -> None:
             theirs = _foreign(folder / alias)
             with store.staged(folder / alias) as stage:
                 for path in (*theirs, *(source / name for name in (*manifest["files"], store.MANIFEST))):
-                    (shutil.copytree if path.is_dir() else store.link_or_copy)(path, stage / path.name)
+                    (shutil.copytree if path.is_dir() else files.link_or_copy)(path, stage / path.name)
 
 
 def _foreign(path: Path) -> list[Path]:

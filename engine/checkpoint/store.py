@@ -3,7 +3,6 @@
 import errno
 import fnmatch
 import json
-import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -108,11 +107,3 @@ def open_tensors(path: Path, pattern: str) -> dict[str, Any]:
     except SafetensorError as error:
         raise Damaged(f"{path / pattern} can't be read: {error}") from None
     return {name: handle for handle in handles for name in handle.keys()}  # noqa: SIM118
-
-
-def link_or_copy(source: str | Path, target: str | Path) -> None:
-    """Tensors are hard-linked where that is possible. Small files, which people edit, are copied."""
-    try:
-        (os.link if str(source).endswith(".safetensors") else shutil.copyfile)(source, target)
-    except OSError:
-        shutil.copyfile(source, target)

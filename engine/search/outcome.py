@@ -44,9 +44,7 @@ def conclude(results: Any, launch: Launch, out: Path) -> None:
     found = [(_row(result), result) for result in results]
     found.sort(key=lambda pair: -pair[0].get("score", -math.inf))
     rows = [{key: value for key, value in row.items() if key not in ("score", "checkpoint")} for row, _ in found]
-    columns = list(dict.fromkeys(key for row in rows for key in row))
-    cells = [[f"{v:.4g}" if isinstance(v := row.get(key, ""), float) else v for key in columns] for row in rows]
-    log.say("\n" + log.table([columns, *cells]) + "\n" if rows else "")
+    log.say(f"\n{log.records(rows)}\n")
     for row, result in found:
         if result.error:
             log.warn(f"{row['trial']} failed: {str(result.error).strip().splitlines()[-1]}")

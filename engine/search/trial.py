@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine import schedule
+from engine import files, schedule
 
 
 def as_argv(settings: dict[str, Any]) -> list[str]:
@@ -79,10 +79,6 @@ def metrics_of(manifest: dict[str, Any]) -> dict[str, Any]:
     return bare | manifest["metrics"] | ranking | progress
 
 
-def _link(source: str, target: str) -> None:
-    (os.link if source.endswith(".safetensors") else shutil.copyfile)(source, target)
-
-
 def _steps(run: Path) -> list[int]:
     return sorted(int(path.name.partition("-")[2]) for path in run.glob("checkpoint-*"))
 
@@ -98,7 +94,7 @@ def _report(run: Path, step: int, scratch: Path, tune: Any, notes: dict[str, flo
             for name in ("config.json", "metrics.jsonl"):
                 shutil.copyfile(run / name, Path(staged, name))
             for name in (f"checkpoint-{kept}" for kept in needed):
-                shutil.copytree(run / name, Path(staged, name), copy_function=_link)
+                shutil.copytree(run / name, Path(staged, name), copy_function=files.link_or_copy)
             tune.report(
                 metrics_of(manifest) | notes | {"evaluation": evaluation},
                 checkpoint=tune.Checkpoint.from_directory(staged),
