@@ -204,6 +204,7 @@ def ready(module: nn.Module, cfg: Options) -> Any:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if cfg.zero == 3:
         zero.fetch_by_layer(module)
+        zero.gather_without_copies()
     seed_everything(cfg.seed)
     return module
 

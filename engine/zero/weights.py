@@ -31,6 +31,21 @@ def check_version() -> None:
         raise unknown_layout("this version is untested")
 
 
+@torch.no_grad()
+def _all_gather_in_place(output_tensor: Tensor, input_tensor: Tensor, group: Any = None, async_op: bool = False) -> Any:
+    parts = output_tensor.view(dist.get_world_size(group), -1)
+    parts[dist.get_rank(group)].copy_(input_tensor.view(-1))
+    sent = [dist.broadcast(part, group=group, async_op=True, group_src=rank) for rank, part in enumerate(parts)]
+    done = torch.futures.collect_all([work.get_future() for work in sent])
+    return done if async_op else done.wait()
+
+
+def gather_without_copies() -> None:
+    """gloo's all-gather passes through a buffer of its own. A broadcast from each rank takes half the time."""
+    if dist.get_backend() == "gloo":
+        deepspeed.comm.comm.cdb.all_gather_function = _all_gather_in_place
+
+
 def skip_compiled_ops() -> None:
     """On a CPU, DeepSpeed would compile a shared-memory op that training never uses."""
     if deepspeed.get_accelerator().device_name() == "cpu":
