@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.ranks import Job
-from engine import distributed, files, flags, log
+from engine import distributed, files, flags, log, tracking
 
 import cpuinfo
 import torch
@@ -32,8 +32,15 @@ def run(function: Callable[..., Any], *args: Any, ranks: int = 1, join: bool = T
     return results[0]
 
 
-def train(recipe: Any, *argv: Any) -> Path:
-    return recipe.main(flags.parse(recipe.Config, [str(word) for word in argv]))
+def train(recipe: str, *argv: Any) -> Path:
+    module = importlib.import_module(f"recipes.{recipe}")
+    return module.main(flags.parse(module.Config, [str(word) for word in argv]))
+
+
+def history(recipe: str, *argv: Any) -> list[dict[str, Any]]:
+    """The metrics of a run whose folder is not kept."""
+    with tempfile.TemporaryDirectory() as out:
+        return tracking.read_metrics(train(recipe, *argv, "--out", out))
 
 
 def _status(field: str) -> int:

@@ -14,7 +14,6 @@ from benchmarks import common
 from benchmarks.ranks import Job
 from engine import distributed, files, tracking
 from engine.checkpoint import folder, store
-from recipes import lora_rerank
 
 import tiny
 import tyro
@@ -24,10 +23,6 @@ import tyro
 class Config:
     kills: int = 100
     seed: int = 0
-
-
-def train(*argv: Any) -> None:
-    common.train(lora_rerank, *argv)
 
 
 def ending(out: Path) -> Any:
@@ -44,13 +39,13 @@ def main(cfg: Config, scratch: Path) -> None:
     argv = ("--model", scratch / "model", "--train", data, "--dev", data, "--batch-size", 4, "--max-steps", 60)
     for stage in range(4):
         own = (*argv, "--dropout", 0.1, "--save-every", 1, "--eval-every", 9, "--keep", 1, "--zero", stage, "--out")
-        common.run(train, *own, scratch / f"whole-{stage}", ranks=2)
+        common.run(common.train, "lora_rerank", *own, scratch / f"whole-{stage}", ranks=2)
         row = {"stage": stage, "kills": 0, "inside a save": 0, "runs": 0, "bit-identical": 0}
         while row["kills"] < (quota := len(range(stage, cfg.kills, 4))):
             out, newest, codes = scratch / f"{stage}-{row['runs']}", -1, [1]
             while any(codes):
                 seen = files.stamp(out / tracking.METRICS)
-                job = Job(train, *own, out, ranks=2, log=scratch / "log")
+                job = Job(common.train, "lora_rerank", *own, out, ranks=2, log=scratch / "log")
                 if row["kills"] < quota:  # from the moment at which it takes the folder over
                     while files.stamp(out / tracking.METRICS) == seen and job.processes[0].is_alive():
                         time.sleep(0.002)

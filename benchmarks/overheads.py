@@ -1,6 +1,5 @@
 """What the engine itself costs: ZeRO-3 against ZeRO-2, and the recipe's loop against a bare one."""
 
-import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -31,11 +30,10 @@ def _train(argv: Any, after_step: Any) -> list[float]:
             began = time.perf_counter()
 
     with (
-        tempfile.TemporaryDirectory() as out,
         patch.object(batches, "steps", timed),
         patch.object(lora_rerank, "build_model", wraps=lora_rerank.build_model) as build,
     ):
-        common.train(lora_rerank, *argv, "--out", out)
+        common.history("lora_rerank", *argv)
     return times
 
 

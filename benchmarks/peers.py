@@ -1,15 +1,19 @@
 """The other tools, set up to train on the same steps as our recipes."""
 
+import math
 import random
 import tempfile
 from typing import Any
 
 from benchmarks.common import CUDA, DTYPE
 from engine import distributed, lora
+from engine.data import pictures
+from engine.rerank import templates
 from engine.sampler import MegaBatchSampler
 
 import peft
 import torch
+import transformers
 
 
 def in_our_order(rows: list[Any], batch_size: int, seed: int = 0) -> list[list[Any]]:
@@ -43,6 +47,40 @@ def lora_config(model: Any, seed: int = 0, outside: tuple[str, ...] = ()) -> Any
     return peft.LoraConfig(
         task_type=task, r=16, lora_alpha=32, target_modules=lora.find_targets(model, outside=outside)
     )
+
+
+def tiles(tokens: int) -> dict[str, Any]:
+    """The settings by which SmolVLM's own processor makes one tile of so many tokens."""
+    edge = {"longest_edge": 64 * math.isqrt(tokens)}
+    return {"size": edge, "max_image_size": edge, "do_image_splitting": False, "image_seq_len": tokens}
+
+
+def padded_loop(name: str, spec: templates.Spec, steps: list[list[tuple[Any, Any, float]]], lr: float) -> None:
+    """Stock transformers and PEFT: tokenise, pad, forward, backward."""
+    vision, device = spec.scorer == "vision", "cuda" if CUDA else "cpu"
+    kind = {"cross-encoder": "SequenceClassification", "yes-no": "CausalLM", "vision": "ImageTextToText"}[spec.scorer]
+    model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(name, dtype=DTYPE)
+    model = peft.get_peft_model(model, lora_config(model, outside=("model.vision_model",))).to(device).train()
+    encode = transformers.AutoTokenizer.from_pretrained(name, padding_side="left" if spec.template else "right")
+    if vision:
+        encode = transformers.AutoProcessor.from_pretrained(name, padding_side="left", **tiles(spec.image_tokens or 64))
+    adamw = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr, fused=True)
+    for step in steps:
+        queries, docs, labels = map(list, zip(*step, strict=True))
+        if spec.template:
+            shown = {"images": [[pictures.load(doc["image"])] for doc in docs]} if vision else {}
+            fields = ({"query": q, "document": "<image>" if vision else d} for q, d in zip(queries, docs, strict=True))
+            texts = [spec.template.format(instruction=spec.instruction, **field) for field in fields]
+            inputs = encode(text=texts, padding=True, add_special_tokens=False, return_tensors="pt", **shown)
+            logits = model(**inputs.to(device), logits_to_keep=1, use_cache=False).logits[:, -1]
+            scores = logits[:, spec.answers[0]] - logits[:, spec.answers[1]]
+        else:
+            inputs = encode(queries, docs, padding=True, truncation=True, max_length=512, return_tensors="pt")
+            scores = model(**inputs.to(device)).logits[:, 0]
+        torch.nn.functional.binary_cross_entropy_with_logits(scores, torch.tensor(labels).to(scores)).backward()
+        torch.nn.utils.clip_grad_norm_(adamw.param_groups[0]["params"], 1.0)
+        adamw.step()
+        adamw.zero_grad()
 
 
 def cross_encoder(name: str, chat_template: str | None = None, seed: int = 0) -> Any:
@@ -95,7 +133,6 @@ def sft(
     name: str, examples: list[dict[str, list[int]]], batch_size: int, micro: int, lr: float, packed: bool
 ) -> list[float]:
     """TRL's SFTTrainer on our token ids and labels, at a constant rate. Returns each step's loss."""
-    import transformers
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 

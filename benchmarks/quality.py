@@ -14,17 +14,22 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks import common, peers, sets
 from engine import distributed, tracking
+from engine.data import pictures
 from engine.rerank import Reranker, evaluation, groups
-from recipes import lora_rerank, prompt_tune
 
 import peft
 import torch
 import transformers
 import tyro
 
-Work = Literal["trecqa", "banking77", "scifact", "emoji", "sst2", "intents"]
-# Steps, queries a step, seeds, test queries.
-RERANKING = {"trecqa": (10, 16, 3, 100), "banking77": (16, 16, 2, 120), "scifact": (6, 8, 1, 40)}
+Work = Literal["code", "trecqa", "banking77", "scifact", "emoji", "sst2", "intents"]
+# Steps, queries a step, seeds, test queries, and the pairs a call at which the peer is fastest.
+RERANKING = {
+    "code": (50, 16, 1, 200, 4),
+    "trecqa": (10, 16, 3, 100, 8),
+    "banking77": (60, 16, 3, 200, 16),
+    "scifact": (10, 8, 1, 40, 4),
+}
 # Model, its flags, the rate of PEFT's prompt tuning (our default), and the kinds.
 PROMPTS = {
     "sst2": (
@@ -79,17 +84,17 @@ def ours(rows: list[Any], batch_size: int, seed: int, test: Path) -> tuple[float
     with tempfile.TemporaryDirectory() as name:
         train, began = common.write_rows(Path(name, "rows"), rows), time.perf_counter()
         out = common.train(
-            lora_rerank, "--train", train, "--batch-size", batch_size, "--seed", seed, "--out", Path(name, "run")
+            "lora_rerank", "--train", train, "--batch-size", batch_size, "--seed", seed, "--out", Path(name, "run")
         )
         return time.perf_counter() - began, tested(out / "last", test)
 
 
-def theirs(rows: list[Any], batch_size: int, seed: int, test: Path) -> tuple[float, float]:
+def theirs(rows: list[Any], batch_size: int, seed: int, test: Path, micro: int) -> tuple[float, float]:
     import sentence_transformers.cross_encoder  # noqa: F401 - imports are timed on neither side
 
     began = time.perf_counter()
     model = peers.cross_encoder(common.MINILM, seed=seed)
-    peers.fit(model, rows, batch_size, 4, 1e-3, seed)
+    peers.fit(model, rows, batch_size, micro, 1e-3, seed)
     seconds, found = time.perf_counter() - began, list(_read(test))
     pairs = [(group.query.text, doc.text) for group in found for doc in group.docs]
     scores = iter(model.predict(pairs, batch_size=8, activation_fn=torch.nn.Identity()).tolist())
@@ -97,7 +102,7 @@ def theirs(rows: list[Any], batch_size: int, seed: int, test: Path) -> tuple[flo
 
 
 def reranking(cfg: Config, work: str, scratch: Path) -> list[dict[str, Any]]:
-    steps, batch_size, seeds, queries = RERANKING[work]
+    steps, batch_size, seeds, queries, micro = RERANKING[work]
     steps, pool, held_out = steps * cfg.scale, *(getattr(sets, work)(cfg.data, split) for split in ("train", "test"))
     test = common.write_rows(
         scratch / "test", random.Random(0).sample(held_out, min(len(held_out), queries * cfg.scale))
@@ -105,12 +110,10 @@ def reranking(cfg: Config, work: str, scratch: Path) -> list[dict[str, Any]]:
     found: dict[str, list[Any]] = {"zeroloop": [], "sentence-transformers": [], "the same, in our time": []}
     for seed in range(seeds):
         rows = sets.drawn(pool, steps * batch_size, 4, seed)
-        fast, slow = (
-            common.run(ours, rows, batch_size, seed, test),
-            common.run(theirs, rows, batch_size, seed, test, join=False),
-        )
+        fast = common.run(ours, rows, batch_size, seed, test)
+        slow = common.run(theirs, rows, batch_size, seed, test, micro, join=False)
         fewer = max(1, round(steps * fast[0] / slow[0]))
-        brief = common.run(theirs, rows[: fewer * batch_size], batch_size, seed, test, join=False)
+        brief = common.run(theirs, rows[: fewer * batch_size], batch_size, seed, test, micro, join=False)
         for runs, result in zip(found.values(), ((steps, *fast), (steps, *slow), (fewer, *brief)), strict=True):
             runs.append(result)
     table = [
@@ -124,19 +127,33 @@ def reranking(cfg: Config, work: str, scratch: Path) -> list[dict[str, Any]]:
     return table
 
 
-def _history(recipe: str, *argv: Any) -> list[dict[str, Any]]:
-    with tempfile.TemporaryDirectory() as out:
-        common.train({"rerank": lora_rerank, "prompt": prompt_tune}[recipe], *argv, "--out", out)
-        return tracking.read_metrics(Path(out))
+def gap_to_stock(adapter: Path, row: dict[str, Any]) -> float:
+    """The greatest difference between our scores and those of stock PEFT with the model's own processor."""
+    ours, docs = Reranker(adapter, precision="fp32"), row["pos"] + row["neg"]
+    base = transformers.AutoModelForImageTextToText.from_pretrained(common.SMOLVLM, dtype=torch.float32)
+    model, spec = peft.PeftModel.from_pretrained(base, adapter).eval(), ours.spec
+    processor = transformers.AutoProcessor.from_pretrained(common.SMOLVLM, **peers.tiles(64))
+    text = str(spec.template).format(instruction=spec.instruction, query=row["query"], document="<image>")
+    gaps = []
+    for doc, score in zip(docs, ours.score(row["query"], docs), strict=True):
+        inputs = processor(
+            text=text, images=[pictures.load(doc["image"])], add_special_tokens=False, return_tensors="pt"
+        )
+        with torch.no_grad():
+            yes, no = model(**inputs).logits[0, -1, list(spec.answers)].tolist()
+        gaps.append(abs(yes - no - score))
+    return max(gaps)
 
 
 def emoji(cfg: Config, scratch: Path) -> list[dict[str, Any]]:
-    train, dev = (
-        common.write_rows(scratch / s, sets.emoji(cfg.data, s, min(8 * cfg.scale, 24))) for s in ("train", "dev")
+    train, dev = (sets.emoji(cfg.data, split) for split in ("train", "dev"))
+    files = ("--train", common.write_rows(scratch / "train", train), "--dev", common.write_rows(scratch / "dev", dev))
+    options = ("--batch-size", 4, "--group-size", 4, "--epochs", min(cfg.scale, 3), "--out", scratch / "run")
+    out = common.run(common.train, "lora_rerank", "--model", common.SMOLVLM, *files, *options)
+    *rows, last = (
+        {"step": row["step"], "nDCG@10": row["dev/nDCG@10"]} for row in tracking.read_metrics(out) if "lr" not in row
     )
-    options = ("--image-tokens", 64 if common.CUDA else 16, "--batch-size", 4, "--epochs", min(cfg.scale, 3))
-    rows = common.run(_history, "rerank", "--model", common.SMOLVLM, "--train", train, "--dev", dev, *options)
-    return [{"step": row["step"], "nDCG@10": row["dev/nDCG@10"]} for row in rows if "dev/nDCG@10" in row]
+    return [*rows, last | {"gap to stock PEFT": common.run(gap_to_stock, out / "last", dev[0], join=False)}]
 
 
 def peft_prompt(
@@ -163,7 +180,9 @@ def peft_prompt(
     model, settings = peft.get_peft_model(model, config), transformers.TrainingArguments(**peers.arguments(16, 16, lr))
     transformers.Trainer(model, settings, collator, list(map(dict, examples)), processing_class=tokenizer).train()
     model.save_pretrained(dev.with_name("peft"))
-    return _history("prompt", *test_argv, "--init-from", dev.with_name("peft"), "--max-steps", 1)[0]["dev/accuracy"]
+    return common.history("prompt_tune", *test_argv, "--init-from", dev.with_name("peft"), "--max-steps", 1)[0][
+        "dev/accuracy"
+    ]
 
 
 def prompts(cfg: Config, work: str, scratch: Path) -> list[dict[str, Any]]:
@@ -187,7 +206,7 @@ def prompts(cfg: Config, work: str, scratch: Path) -> list[dict[str, Any]]:
     )
     argv, table = ("--model", name, "--train", common.write_rows(scratch / "train", train), "--dev", dev, *flags), []
     for kind in kinds:
-        rows = common.run(_history, "prompt", *argv, *(("--full",) if kind == "full" else ("--kind", kind)))
+        rows = common.run(common.history, "prompt_tune", *argv, *(("--full",) if kind == "full" else ("--kind", kind)))
         table.append(
             {
                 "kind": kind,

@@ -15,7 +15,6 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from benchmarks import common
 from engine import checkpoint, distributed
 from engine.errors import Stopped
-from recipes import lora_rerank
 
 import tyro
 
@@ -38,7 +37,7 @@ def one_step(data: Path) -> tuple[float, int]:
 
     with patch.object(checkpoint.Run, "log", stop):
         try:
-            common.train(lora_rerank, "--train", data, "--batch-size", 2, "--out", data.with_name("run"))
+            common.train("lora_rerank", "--train", data, "--batch-size", 2, "--out", data.with_name("run"))
         except Stopped:
             return taken[0], max(distributed.start().gather(common.peak()))
     raise AssertionError("the run ended in one step")

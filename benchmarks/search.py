@@ -20,8 +20,8 @@ import tyro
 class Config:
     data: Path
     """The folder that holds banking77/."""
-    trials: int = 6
-    steps: int = 16
+    trials: int = 16
+    steps: int = 24
 
 
 def main(cfg: Config, scratch: Path) -> None:
@@ -29,7 +29,7 @@ def main(cfg: Config, scratch: Path) -> None:
     random.Random(0).shuffle(pool)
     train = common.write_rows(scratch / "train", sets.drawn(pool[100:], 8 * cfg.steps, 4))
     dev = common.write_rows(scratch / "dev", [row | {"neg": row["neg"][:4]} for row in pool[:40]])
-    fixed = ("--train", train, "--dev", dev, "--batch-size", 8, "--eval-every", cfg.steps // 4)
+    fixed = ("--train", train, "--dev", dev, "--batch-size", 8, "--eval-every", cfg.steps // 6)
     search = (sys.executable, Path(__file__).parents[1] / "recipes/tune_search.py", "--trials", cfg.trials)
     for mode in ("--no-asha", "--asha"):
         out, began = scratch / mode, time.perf_counter()

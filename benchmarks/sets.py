@@ -24,7 +24,9 @@ def _table(path: Path, delimiter: str = ",") -> list[Row]:
 
 
 def code(root: Path, split: str) -> list[Row]:
-    return _lines(Path(stdlib.embedded(stdlib.code_search, {"train": 800, "dev": 200})[split][0]))
+    """The default job's data, whose dev set stands in for a test set."""
+    paths = stdlib.embedded(stdlib.code_search, {"train": 800, "dev": 200})
+    return _lines(Path(paths["train" if split == "train" else "dev"][0]))
 
 
 def trecqa(root: Path, split: str) -> list[Row]:

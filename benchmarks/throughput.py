@@ -24,11 +24,9 @@ from engine.packing import Packer
 from engine.rerank import export, templates
 from engine.rerank.groups import Group, Item
 from engine.rerank.inputs import InputBuilder
-from recipes import lora_rerank, lora_sft
+from recipes import lora_rerank
 
-import peft
 import torch
-import transformers
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 Work = Literal["code", "trecqa", "scifact", "yes-no", "pictures", "sft", "zero3", "loop"]
@@ -40,8 +38,6 @@ RERANKING = {
     "yes-no": (SMOLLM, sets.trecqa, 2, 8, 4),
 }
 LR, IMAGE_TOKENS = 1e-4, 64 if CUDA else 16
-_EDGE = {"longest_edge": 64 * int(IMAGE_TOKENS**0.5)}
-TILES = {"size": _EDGE, "max_image_size": _EDGE, "do_image_splitting": False, "image_seq_len": IMAGE_TOKENS}
 
 
 @dataclass(frozen=True)
@@ -89,16 +85,12 @@ def measured(contender: Callable[..., Any], *args: Any) -> dict[str, Any]:
 
 
 def ours(recipe: str, *argv: Any) -> list[float]:
-    with tempfile.TemporaryDirectory() as out:
-        common.train(
-            {"rerank": lora_rerank, "sft": lora_sft}[recipe], *argv, "--lr", LR, "--precision", PRECISION, "--out", out
-        )
-        return [json.loads(line)["loss"] for line in Path(out, "metrics.jsonl").read_text().splitlines()]
+    return [row["loss"] for row in common.history(recipe, *argv, "--lr", LR, "--precision", PRECISION)]
 
 
 def ours_from_cold(*argv: Any) -> list[float]:
     with tempfile.TemporaryDirectory() as os.environ["ZEROLOOP_CACHE"]:
-        return ours("rerank", *argv)
+        return ours("lora_rerank", *argv)
 
 
 def sentence_transformers(name: str, chat: str | None, rows: list[Any], groups: int, micro: int) -> None:
@@ -106,38 +98,7 @@ def sentence_transformers(name: str, chat: str | None, rows: list[Any], groups: 
 
 
 def sentence_transformers_with_pictures(answers: tuple[int, ...], rows: list[Any]) -> None:
-    peers.fit(peers.picture_encoder(SMOLVLM, TILES, answers), rows, 2, 16, LR)
-
-
-def padded_loop(name: str, spec: templates.Spec, steps: list[list[tuple[Any, Any, float]]], micro: int) -> None:
-    """Stock transformers and PEFT: tokenise, pad, forward, backward."""
-    vision, device = spec.scorer == "vision", "cuda" if CUDA else "cpu"
-    kind = {"cross-encoder": "SequenceClassification", "yes-no": "CausalLM", "vision": "ImageTextToText"}[spec.scorer]
-    model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(name, dtype=DTYPE)
-    model = peft.get_peft_model(model, peers.lora_config(model, outside=("model.vision_model",))).to(device).train()
-    encode = transformers.AutoTokenizer.from_pretrained(name, padding_side="left" if spec.template else "right")
-    if vision:
-        encode = transformers.AutoProcessor.from_pretrained(name, padding_side="left", **TILES)
-    adamw = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], LR, fused=True)
-    for step in steps:
-        for start in range(0, len(step), micro):
-            queries, docs, labels = map(list, zip(*step[start : start + micro], strict=True))
-            if spec.template:
-                shown = {"images": [[pictures.load(doc["image"])] for doc in docs]} if vision else {}
-                fields = (
-                    {"query": q, "document": "<image>" if vision else d} for q, d in zip(queries, docs, strict=True)
-                )
-                texts = [spec.template.format(instruction=spec.instruction, **field) for field in fields]
-                inputs = encode(text=texts, padding=True, add_special_tokens=False, return_tensors="pt", **shown)
-                logits = model(**inputs.to(device), logits_to_keep=1, use_cache=False).logits[:, -1]
-                scores = logits[:, spec.answers[0]] - logits[:, spec.answers[1]]
-            else:
-                inputs = encode(queries, docs, padding=True, truncation=True, max_length=512, return_tensors="pt")
-                scores = model(**inputs.to(device)).logits[:, 0]
-            torch.nn.functional.binary_cross_entropy_with_logits(scores, torch.tensor(labels).to(scores)).backward()
-        torch.nn.utils.clip_grad_norm_(adamw.param_groups[0]["params"], 1.0)
-        adamw.step()
-        adamw.zero_grad()
+    peers.fit(peers.picture_encoder(SMOLVLM, peers.tiles(IMAGE_TOKENS), answers), rows, 2, 16, LR)
 
 
 def race(cfg: Config, contenders: dict[str, tuple[Any, ...]], by: str = "seconds") -> dict[str, dict[str, Any]]:
@@ -192,20 +153,12 @@ def reranking(cfg: Config, work: str, scratch: Path) -> list[dict[str, Any]]:
     rows = sets.drawn(read(cfg.data, "train"), groups * count * cfg.scale, size)
     (source, builder), steps = describe(name), pairs_by_step(rows, groups)
     chat, whole = builder.spec.template and export.chat_template(builder.spec), groups * size
-    argv = (
-        "--model",
-        name,
-        "--train",
-        common.write_rows(scratch / "rows", rows),
-        "--batch-size",
-        groups,
-        "--loss",
-        "bce",
-    )
-    contenders: dict[str, Any] = {"zeroloop": (ours, "rerank", *argv)}
-    for micro in (whole, 4):  # accumulating small batches is the peer's one documented way to pad less
+    data = common.write_rows(scratch / "rows", rows)
+    argv = ("--model", name, "--train", data, "--batch-size", groups, "--loss", "bce")
+    contenders: dict[str, Any] = {"zeroloop": (ours, "lora_rerank", *argv)}
+    for micro in dict.fromkeys((whole, 16, 8, 4)):  # accumulation is the peer's one documented way to pad less
         contenders[f"sentence-transformers, {micro} a call"] = (sentence_transformers, name, chat, rows, groups, micro)
-    found = race(cfg, contenders | {"padded loop": (padded_loop, name, builder.spec, steps, whole)})
+    found = race(cfg, contenders | {"padded loop": (peers.padded_loop, name, builder.spec, steps, LR)})
     lengths = [len(builder.tokens(Group(Item(q), [], []), [Item(d)])[0].ids) for step in steps[1:] for q, d, _ in step]
     useful, rate = flops(source.config, lengths, bool(chat)), common.run(matmul_rate, join=False)
     shares = [
@@ -220,21 +173,12 @@ def with_pictures(cfg: Config, scratch: Path) -> list[dict[str, Any]]:
     rows = sets.emoji(cfg.data, "train", subgroups=min(cfg.scale, 20))
     options = ("--image-tokens", str(IMAGE_TOKENS))
     builder, steps = describe(SMOLVLM, *options)[1], pairs_by_step(rows, 2)
-    argv = (
-        "--model",
-        SMOLVLM,
-        "--train",
-        common.write_rows(scratch / "rows", rows),
-        "--batch-size",
-        2,
-        "--loss",
-        "bce",
-        *options,
-    )
+    data = common.write_rows(scratch / "rows", rows)
+    argv = ("--model", SMOLVLM, "--train", data, "--batch-size", 2, "--loss", "bce", *options)
     contenders = {
         "zeroloop": (ours_from_cold, *argv),
         "sentence-transformers": (sentence_transformers_with_pictures, builder.spec.answers, rows),
-        "padded loop": (padded_loop, SMOLVLM, builder.spec, steps, 16),
+        "padded loop": (peers.padded_loop, SMOLVLM, builder.spec, steps, LR),
     }
     pairs = [(Item(q), Item("", (pictures.describe(d["image"]),))) for step in steps for q, d, _ in step]
     tokens = sum(len(builder.tokens(Group(query, [], []), [doc])[0].ids) for query, doc in pairs)
@@ -256,7 +200,7 @@ def fine_tuning(cfg: Config, scratch: Path) -> list[dict[str, Any]]:
         for ids, taught in (renderer.conversation(messages, None) for messages in turns)
     ]
     argv = ("--model", SMOLLM, "--train", common.write_rows(scratch / "rows", rows), "--batch-size", 8)
-    contenders: dict[str, Any] = {"zeroloop": (ours, "sft", *argv, "--schedule", "constant", "--warmup-steps", 0)}
+    contenders: dict[str, Any] = {"zeroloop": (ours, "lora_sft", *argv, "--schedule", "constant", "--warmup-steps", 0)}
     for label, micro, packed in (("padded", 8, False), ("one a call", 1, False), ("padding-free, 4 a call", 4, True)):
         contenders[f"TRL, {label}"] = (peers.sft, SMOLLM, examples, 8, micro, LR, packed)
     found, timed = race(cfg, contenders), [example for step in peers.in_our_order(examples, 8)[1:] for example in step]
