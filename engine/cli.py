@@ -48,7 +48,7 @@ def _export(checkpoint: Path, out: Path, precision: str, classifier: bool, **set
         job = functools.partial(reranking.reranker, str(checkpoint), classifier, **settings)
     else:
         job = functools.partial(export.language_model, str(checkpoint), **settings)
-    export.export(job, checkpoint, out, precision)
+    export.export(job, checkpoint, out, precision, any_base=bool(settings["base"]))
 
 
 def _plot(runs: list[Path], out: Path) -> None:
@@ -75,6 +75,7 @@ def main(argv: list[str] | None = None) -> None:
     add = command(_export, "merge a checkpoint into a model that stock transformers loads")
     add("checkpoint", type=Path)
     add("--out", type=Path, required=True, help="a new or empty folder")
+    add("--base", help="where the adapter's base model is now (default: where it was in training)")
     add("--precision", choices=("fp32", "bf16", "fp16"), default="fp32", help="of the weights (default: fp32)")
     add("--classifier", action="store_true", help="write a yes/no scorer as a one-label sequence classifier")
     add("--trust-remote-code", action="store_true", help="run the code that comes with the base model")

@@ -19,6 +19,7 @@ POSITIVE: Rule = (lambda x: 0 < x < float("inf"), "above 0")
 NOT_NEGATIVE: Rule = (lambda x: 0 <= x < float("inf"), "0 or more")
 SHARE: Rule = (lambda x: 0 <= x <= 1, "between 0 and 1")
 BELOW_ONE: Rule = (lambda x: 0 <= x < 1, "at least 0 and below 1")
+SEED: Rule = (lambda x: 0 <= x < 1 << 63, "0 or more, and below 2^63")
 JUDGES = "judges"  # free, but evaluations before and after a change can't be compared
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -44,6 +45,10 @@ class Settings:
             value, rule = getattr(self, spec.name), spec.metadata.get("rule")
             if rule and value is not None and not rule[0](value):
                 raise UserError(f"{dashed(spec.name)} must be {rule[1]}, not {value}")
+
+    def resolved(self) -> dict[str, Any]:
+        """What flags that were left out stand for, so that a run is saved with its values and not with None."""
+        return {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,9 +87,12 @@ class Training(Settings):
     eps: float = flag(1e-8, "AdamW's.", POSITIVE)
     clip: float = flag(1.0, "Greatest gradient norm; 0 for no clipping.", NOT_NEGATIVE)
     dropout: float | None = flag(None, "Overrides every dropout of the model and the adapter.", BELOW_ONE)
-    seed: int = flag(0, "Fixes the order, the sampling, new weights and dropout.", NOT_NEGATIVE)
+    seed: int = flag(0, "Fixes the order, the sampling, new weights and dropout.", SEED)
     full: bool = flag(False, "Train all weights instead of an adapter.")
     hot_modules: tuple[str, ...] = flag((), "Freeze all but the modules that match these patterns.")
+
+    def resolved(self) -> dict[str, Any]:
+        return super().resolved() | schedule.defaults(vars(self))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,14 +178,17 @@ def memory_plan(cfg: Options, parameters: int, width: int, layers: int, ranks: i
     return {"zero": stage, "grad_checkpoint": recompute, "micro_tokens": max(512, int(fitting) // 512 * 512)}
 
 
-def resolve(cfg: OptionsT, source: Any, world: World, lr: float | None = None, cpu_tokens: int = 2048) -> OptionsT:
+def resolve(
+    cfg: OptionsT, source: Any, world: World, lr: float | None = None, max_length: int = 512, cpu_tokens: int = 2048
+) -> OptionsT:
     """Fill in what follows the model's size and the device, and print it.
 
-    `lr` and `cpu_tokens` are a recipe's own default rate, and its own token budget on a CPU.
+    `lr`, `max_length` and `cpu_tokens` are a recipe's own defaults; the last is the token budget on a CPU.
     """
     for notice in schedule.apply_precedence(vars(cfg))[1]:
         log.say(notice)
-    cfg = replace(cfg, precision=choose_precision(cfg.precision, world.device))  # type: ignore[arg-type]
+    known = {"precision": choose_precision(cfg.precision, world.device), **cfg.resolved()}
+    cfg = replace(cfg, max_length=source.max_length(cfg.max_length, max_length), **known)
     if cfg.zero == 0 and (cfg.precision == "fp16" or cfg.offload):
         raise UserError("--zero 0 can't train with --offload, or in fp16 (DeepSpeed skips the scaling): use --zero 1")
     if world.device.type == "cuda":

@@ -1,5 +1,6 @@
 """The DeepSpeed config, as a plain dict that a recipe may edit, and the reading of one written for Trainer."""
 
+import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from engine import log, zero
 from engine.config import Options, dashed
 from engine.errors import UserError
 
+from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -31,7 +33,7 @@ _PASSED = (
     *(f"zero_optimization.stage3_{key}" for key in ("prefetch_", "param_persistence_", "max_")),
     "zero_optimization.sub_group_size",
     "zero_optimization.offload_",
-    "fp16.",
+    *(f"fp16.{key}" for key in ("loss_scale", "initial_scale_", "min_loss_", "hysteresis", "consecutive_")),
     "communication_data_type",
     "wall_clock_breakdown",
 )
@@ -41,7 +43,7 @@ def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return {key: value for key, value in flat.items() if value != "auto"}
+    return {key: value for key, value in flat.items() if value not in ("auto", ["auto", "auto"])}
 
 
 def read(path: str) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
@@ -52,10 +54,10 @@ def read(path: str) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
         raise UserError(f"--ds-config {path}: {error}") from None
     settings = {name: entries.pop(key) for key, name in _FLAGS.items() if key in entries}
     for name, value in settings.items():
-        kinds = (
-            (list,) if name == "betas" else (int, float) if name in ("clip", "lr", "eps", "weight_decay") else (int,)
-        )
-        if type(value) not in kinds or (name == "zero" and value not in range(4)):
+        kinds = (int, float) if name in ("clip", "lr", "eps", "weight_decay", "betas") else (int,)
+        parts = value if name == "betas" and isinstance(value, list) else [value]
+        sound = all(type(part) in kinds for part in parts) and len(parts) == 1 + (name == "betas")
+        if not sound or (name == "zero" and value not in range(4)):
             raise UserError(f"--ds-config {path}: {value!r} is no value for {dashed(name)}")
     if "betas" in settings:
         settings["betas"] = tuple(settings["betas"])
@@ -117,6 +119,12 @@ def deepspeed_config(cfg: Options, model: nn.Module | None = None) -> dict[str, 
             for parent in parents:
                 node = node.setdefault(parent, {})
             node[last] = value
+        try:
+            DeepSpeedConfig(copy.deepcopy(config))
+        except (ValueError, AssertionError, DeepSpeedConfigError) as error:
+            raise UserError(
+                f"--ds-config {cfg.ds_config}: {' '.join(str(error).split()).partition(' [type')[0]}"
+            ) from None
         if ignored and model:
             log.warn(f"{cfg.ds_config}: not honoured: {', '.join(ignored)}")
     return config

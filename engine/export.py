@@ -43,8 +43,8 @@ def merge(model: Any) -> Any:
     return model.merge_and_unload()
 
 
-def language_model(checkpoint: str, **settings: Any) -> Job:
-    base, adapter = lora.base_and_adapter(checkpoint)
+def language_model(checkpoint: str, base: str | None = None, **settings: Any) -> Job:
+    base, adapter = lora.base_and_adapter(checkpoint, base)
     if adapter and adapter[0].is_prompt_learning:
         raise UserError(
             "a prompt can't be merged into weights: load the checkpoint itself with PeftModel.from_pretrained"
@@ -52,8 +52,8 @@ def language_model(checkpoint: str, **settings: Any) -> Job:
     cfg = Options(model=base, precision="fp32", full=adapter is None, fast=False, **settings)
     source = models.fetch(cfg, distributed.alone("cpu"))
     auto = transformers.AutoModelForCausalLM
-    if source.config.is_encoder_decoder or "Classification" in (source.config.architectures or [""])[0]:
-        raise UserError(f"{checkpoint} is neither a reranker nor a causal LM; a --full checkpoint loads as it is")
+    if source.config.is_encoder_decoder or not source.is_decoder or "Classif" in str(source.config.architectures):
+        raise UserError(f"{checkpoint} is neither a reranker nor a causal LM: merge it with PEFT's merge_and_unload")
     model = lora.attach(models.load(source, cfg, auto), cfg, adapter).eval()
     ids = torch.tensor([source.tokenizer.text("The sum of two and three is five, and a week has seven days.")])
 
@@ -83,11 +83,15 @@ def _card(job: Job, checkpoint: Path, comparison: str) -> str:
     )
 
 
-def export(make_job: Callable[[], Job], checkpoint: Path, out: Path, precision: str = "fp32") -> None:
+def export(
+    make_job: Callable[[], Job], checkpoint: Path, out: Path, precision: str = "fp32", any_base: bool = False
+) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"--out {out} is not an empty folder")
     with torch.no_grad(), store.staged(out.absolute()) as stage:
         job = make_job()
+        if (change := lora.base_change(checkpoint, job.source)) and not any_base:
+            raise UserError(f"{change}: name the right one with --base, or this one to merge into it all the same")
         job.source.copy_tokenizer(stage)
         job.finish(merge(job.model), stage).to(DTYPES[precision]).save_pretrained(stage)
         found = job.outputs(stage)

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from engine.errors import UserError
+
 
 def cache_dir(kind: str) -> Path:
     """A folder for what can be made again. `ZEROLOOP_CACHE` moves it."""
@@ -63,6 +65,15 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def read_text(path: str | Path, flag: str) -> str:
+    """A small file that the user has written, and named in `flag`."""
+    try:
+        raw = Path(path).read_bytes()
+        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace("\r\n", "\n")
+    except (OSError, ValueError) as error:
+        raise UserError(f"{flag} {path}: {getattr(error, 'strerror', 'save it as UTF-8')}") from None
 
 
 def write_text(path: Path, text: str) -> None:

@@ -11,7 +11,7 @@ from dataclasses import field, fields, make_dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from engine import ds_config, schedule, stopping
+from engine import ds_config, lora, schedule, stopping
 from engine.checkpoint import folder, store
 from engine.config import Options, dashed, run_path
 from engine.errors import UserError
@@ -52,6 +52,8 @@ def given(config: Any, argv: Sequence[str], description: str | None = None) -> d
             if option not in known:
                 close = difflib.get_close_matches(option, known, 1)
                 raise UserError(f"unknown flag {option}: " + (f"did you mean {close[0]}?" if close else "see --help"))
+            if known[option] in named and typing.get_args(hints[known[option]])[-1:] == (...,):
+                raise UserError(f"{option} is given twice: list all its values after one {option}")
             named.add(known[option])
             if hints[known[option]] == bool | None and "=" not in word:  # a switch whose default is automatic
                 word = f"{dashed(known[option])}={option == dashed(known[option])}"
@@ -65,10 +67,19 @@ def given(config: Any, argv: Sequence[str], description: str | None = None) -> d
             if not error.code:
                 raise
             text = re.sub(r"\x1b\[[\d;]*m|[╭╮╰╯│─]", " ", complaint.getvalue()).split("For full helptext")[0]
-            raise UserError(" ".join(text.split())) from None
+            text = " ".join(text.split())
+            if wrong := re.search(r"Error parsing (--\S+):.*Argument helptext: \S+ (\S+)", text):
+                text = f"{wrong[1]} takes a value of the form {wrong[2]}"
+            raise UserError(text) from None
     return {
         name: value for group in vars(groups).values() for name, value in vars(group).items() if name in named
     } | rest
+
+
+def _without_rivals(weaker: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
+    """A length or a warm-up that was chosen in one unit displaces a weaker source's in the other."""
+    rivals = [name for pair in schedule.WINS_OVER.items() if chosen.keys() & pair for name in pair]
+    return {name: value for name, value in weaker.items() if name not in rivals}
 
 
 def parse(config: type[T], argv: Sequence[str], description: str | None = None) -> T:
@@ -76,24 +87,27 @@ def parse(config: type[T], argv: Sequence[str], description: str | None = None) 
     chosen = given(config, argv, description)
     if not issubclass(config, Options):
         return config(**chosen)
+    names = {spec.name for spec in fields(config)}
+
+    def over(weaker: dict[str, Any], *dropped: str) -> Any:
+        kept: Any = {n: tuple(v) if isinstance(v, list) else v for n, v in weaker.items() if n in names - {*dropped}}
+        return config(**kept | chosen)
+
     if chosen.get("ds_config"):
-        chosen = ds_config.read(chosen["ds_config"])[0] | chosen
-
-    def over(saved: dict[str, Any], *dropped: str) -> Any:
-        names = {spec.name for spec in fields(config)} - {"out", *dropped}
-        kept: dict[str, Any] = {
-            name: tuple(v) if isinstance(v, list) else v for name, v in saved.items() if name in names
-        }
-        return config(**(kept | chosen))
-
+        chosen = _without_rivals(ds_config.read(chosen["ds_config"])[0], chosen) | chosen
+    if chosen.get("init_from"):
+        theirs = {name: value for name, value in lora.settings(Path(chosen["init_from"])).items() if name in names}
+        for name in (name for name in theirs if chosen.get(name, theirs[name]) != theirs[name]):
+            raise UserError(f"--init-from keeps the adapter's own config: leave out {dashed(name)}")
+        chosen |= theirs
     cfg = over({})
     if cfg.resume_from and not (cfg.out and folder.saved_settings(Path(cfg.out))):
-        overridden = [winner for winner, loser in schedule.WINS_OVER.items() if loser in chosen]
-        source = store.read_manifest(Path(cfg.resume_from)).get("settings", {})
+        source = _without_rivals(store.read_manifest(Path(cfg.resume_from)).get("settings", {}), chosen)
         # A run that took its adapter's config from elsewhere hands it on through its checkpoint.
-        cfg = over(source | {"init_from": source.get("init_from") and cfg.resume_from}, *overridden)
+        source["init_from"] = source.get("init_from") and cfg.resume_from
+        cfg = over(source, "out", "max_minutes", "trust_remote_code", "allow_pickle")  # consent is not inherited
     if saved := folder.saved_settings(path := run_path(cfg)):
-        cfg = replace(over(saved), out=str(path))
+        cfg = replace(over(saved, "max_minutes"), out=str(path))  # a time limit belongs to one job
     return cfg
 
 

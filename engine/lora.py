@@ -28,6 +28,14 @@ class Lora(Settings):
     lora_bias: Literal["none", "all", "lora_only"] = flag("none", "The biases that train too.")
     lora_dora: bool = flag(False, "Use DoRA.")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if getattr(self, "full", False) and (self.lora_targets or self.lora_dora or self.lora_bias != "none"):
+            raise UserError("--full trains no adapter: leave out the --lora flags; --hot-modules chooses what trains")
+
+    def resolved(self) -> dict[str, Any]:
+        return super().resolved() | {"lora_alpha": self.lora_alpha or 2.0 * self.lora_rank}
+
     def experiment(self) -> str:
         return "full" if getattr(self, "full", False) else f"lora-r{self.lora_rank}"
 
@@ -88,28 +96,60 @@ def whole_modules(model: Any, cfg: Options, parts: Sequence[str] = ()) -> list[s
     return names
 
 
-def read_adapter(folder: Path | None) -> Any:
-    """The Adapter in a folder; None for None."""
-    if folder is None:
-        return None
+def _config(folder: Path) -> Any:
+    try:
+        return peft.PeftConfig.from_pretrained(str(folder))
+    except (ValueError, TypeError, KeyError) as error:
+        raise UserError(f"{folder / 'adapter_config.json'} is no config of PEFT's: {error}") from None
+
+
+def settings(folder: Path) -> dict[str, Any]:
+    """The flags that a LoRA adapter decides; {} where the folder holds none."""
+    if not (folder / "adapter_config.json").is_file() or (config := _config(folder)).peft_type != "LORA":
+        return {}
+    own = {"rank": config.r, "alpha": config.lora_alpha, "bias": config.bias, "dora": config.use_dora, "targets": ()}
+    return {f"lora_{name}": value for name, value in own.items()}
+
+
+def read_adapter(folder: Path) -> Adapter:
     if not (folder / store.ADAPTER).is_file() or not (folder / "adapter_config.json").is_file():
         raise UserError(f"{folder} is no adapter: it needs adapter_config.json and {store.ADAPTER}")
     if (folder / store.MANIFEST).exists():
         store.verify(folder)
     store.open_tensors(folder, store.ADAPTER)  # a clear error for a file that is cut short
-    return peft.PeftConfig.from_pretrained(str(folder)), load_file(folder / store.ADAPTER)
+    return _config(folder), load_file(folder / store.ADAPTER)
 
 
-def base_and_adapter(model: str | Path) -> tuple[str, Adapter | None]:
-    """For an adapter's folder, its base model and itself. For any other model, that model."""
+def starting_adapter(run: Any) -> Adapter | None:
+    """Collective. The adapter that a run builds its model from: that of `--init-from`, or its own on resume."""
+    folder = run.cfg.init_from and (run.checkpoint or Path(run.cfg.init_from))
+    return run.world.on_main(lambda: read_adapter(folder) if folder else None)
+
+
+def base_and_adapter(model: str | Path, base: str | None = None) -> tuple[str, Adapter | None]:
+    """For an adapter's folder, its base model (now at `base`, if that is given) and itself. Else the model itself."""
     if (Path(model) / "adapter_config.json").exists():
         adapter = read_adapter(Path(model))
-        return adapter[0].base_model_name_or_path, adapter
+        base = base or adapter[0].base_model_name_or_path
+        if not base or (Path(base).is_absolute() and not Path(base).is_dir()):
+            raise UserError(f"the base model of {model} is not at {base}: say where it is with --base")
+        return base, adapter
+    if base:
+        raise UserError(f"--base is for an adapter, and {model} is none")
     if (Path(model) / "best").is_dir():
         raise UserError(f"{model} is a run folder: name one of its checkpoints, such as {Path(model) / 'best'}")
     if (Path(model) / store.MANIFEST).exists():
         store.verify(Path(model))
     return str(model), None
+
+
+def base_change(checkpoint: str | Path, source: models.Source) -> str | None:
+    """A message if an adapter of ours was trained on another base model than this."""
+    if (Path(checkpoint) / store.MANIFEST).exists() and (Path(checkpoint) / store.ADAPTER).exists():
+        trained_on = store.read_manifest(Path(checkpoint)).get("fingerprints", {}).get("base model")
+        if trained_on not in (None, source.fingerprint):
+            return f"{source.name} differs from the base model that {checkpoint} was trained on"
+    return None
 
 
 def load_weights(live: dict[str, Any], tensors: dict[str, Tensor]) -> None:
@@ -151,6 +191,8 @@ def attach(
         config = adapter[0]
         if config.is_prompt_learning:
             raise UserError("this recipe takes no prompt adapter")
+        for name in (name for name in whole if not freeze.matches(name, config.modules_to_save or ())):
+            raise UserError(f"the adapter of --init-from does not hold {name}, so that can't train fully")
     else:
         saved = whole_modules(model, cfg, whole)
         targets = find_targets(model, cfg.lora_targets, [*saved, *frozen])

@@ -24,6 +24,7 @@ import transformers
 from huggingface_hub import snapshot_download
 from torch import nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 _TOKENIZER = ("*token*.json", "vocab.*", "merges.txt", "*.model", "*processor_config.json", "chat_template.*")
 _WEIGHTS, _PICKLES = "model*.safetensors", "pytorch_model*.bin"
@@ -48,6 +49,10 @@ class Source:
     def layers(self) -> int:
         return self.config.get_text_config().num_hidden_layers
 
+    @property
+    def is_decoder(self) -> bool:
+        return self.config.model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
     def max_length(self, asked: int | None, default: int) -> int:
         """`--max-length`, or the default, within what the model's positions allow."""
         text = self.config.get_text_config()
@@ -71,6 +76,8 @@ def _matching(folder: Path, *patterns: str) -> list[Path]:
 
 
 def _download(cfg: Model) -> Path:
+    if not cfg.model:
+        raise UserError("there is no model: give --model")
     if Path(cfg.model).is_dir():
         return Path(cfg.model).absolute()
     wanted = ["config.json", "generation_config.json", "zeroloop.json", "*.index.json", _WEIGHTS, *_TOKENIZER]
@@ -134,11 +141,16 @@ def load(source: Source, cfg: Options, auto_class: Any, labels: Sequence[str] = 
                 setattr(part, key, 0.0)
             elif cfg.dropout is not None and re.search("dropout|pdrop|drop_path", key) and type(value) in (int, float):
                 setattr(part, key, cfg.dropout)
-    options = {"dtype": DTYPES[cfg.precision], "trust_remote_code": cfg.trust_remote_code}
+    options = {"dtype": DTYPES[cfg.precision], "trust_remote_code": cfg.trust_remote_code, "output_loading_info": True}
     if not cfg.trust_remote_code and type(config) not in auto_class._model_mapping:
         raise UserError(f"--model {source.name} ({config.model_type}) can't be loaded as {auto_class.__name__}")
-    with partitioned(cfg):
-        model, report = auto_class.from_pretrained(source.folder, config=config, output_loading_info=True, **options)
+    try:
+        with partitioned(cfg):
+            model, report = auto_class.from_pretrained(source.folder, config=config, **options)
+    except RuntimeError as error:
+        if "mismatch" not in str(error):
+            raise
+        raise UserError(f"--model {source.name}: its weights do not have the sizes that its config gives") from None
     model.name_or_path = source.name
     new = sorted(report["missing_keys"])
     if lacking := [name for name in new if not freeze.matches(name, [*heads(model), "pooler"]) or "lm_head" in name]:

@@ -15,7 +15,8 @@ def plot(runs: Sequence[Path], out: Path) -> None:
     histories = [tracking.read_metrics(run) for run in runs]
     for run in (run for run, rows in zip(runs, histories, strict=True) if not rows):
         raise UserError(f"{run} has no rows in {tracking.METRICS}")
-    keys = ["loss", "lr", *dict.fromkeys(key for rows in histories for row in rows for key in row if "/" in key)]
+    evaluated = [key for rows in histories for row in rows if "lr" not in row for key in row if key != "step"]
+    keys = list(dict.fromkeys(["loss", "lr", *evaluated]))
     across = 2 if len(keys) in (2, 4) else 3
     down = -(-len(keys) // across)
     figure = require("matplotlib.figure", "plot").Figure((4 * across, 2.8 * down), layout="constrained")
@@ -29,8 +30,10 @@ def plot(runs: Sequence[Path], out: Path) -> None:
             if key == "loss" and (span := len(values) // 10) > 1:  # a running mean, over the raw values
                 axis.plot(steps, values, color=colour, alpha=0.2)
                 values = [np.mean(values[max(0, at - span + 1) : at + 1]) for at in range(len(values))]
-            (line,) = axis.plot(steps, values, color=colour, marker="." if "/" in key or len(steps) == 1 else None)
-            if "/" in key and best in steps:
+            (line,) = axis.plot(
+                steps, values, color=colour, marker="." if key in evaluated or len(steps) == 1 else None
+            )
+            if key in evaluated and best in steps:
                 axis.plot(best, values[steps.index(best)], "*", color=colour, markersize=14)
         legend[line] = (
             f"{os.path.relpath(run, root)} (★ best: step {best})" if best is not None else os.path.relpath(run, root)
@@ -43,6 +46,6 @@ def plot(runs: Sequence[Path], out: Path) -> None:
     for text in figure.legend(legend, legend.values(), loc="outside lower center", ncols=2, frameon=False).get_texts():
         text.set_parse_math(False)
     try:
-        figure.savefig(out, dpi=110)
+        figure.savefig(out, dpi=110, format=out.suffix[1:].lower() or "png")
     except ValueError as error:
         raise UserError(f"--out {out}: {error}") from None

@@ -42,6 +42,12 @@ def apply_precedence(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[
     return kept, notices
 
 
+def defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Where the settings are silent: one epoch, a tenth of it warm-up."""
+    silent = (loser for winner, loser in WINS_OVER.items() if settings.get(winner) is settings.get(loser) is None)
+    return {name: {"epochs": 1.0, "warmup_ratio": 0.1}[name] for name in silent}
+
+
 @dataclass(frozen=True)
 class Plan:
     """The whole of a run's timetable. Step N is the Nth update, counted from 1."""
@@ -65,8 +71,8 @@ class Plan:
 
 
 def plan(n: int, settings: Mapping[str, Any]) -> Plan:
-    """The plan for `n` examples. Where the settings are silent: one epoch, a tenth of it warm-up, linear decay."""
-    given = {key: value for key, value in settings.items() if value is not None}
-    total = given.get("max_steps", epochs_to_steps(given.get("epochs", 1), n, given["batch_size"]))
-    warmup = given.get("warmup_steps", warmup_ratio_to_steps(given.get("warmup_ratio", 0.1), total))
+    """The plan for `n` examples."""
+    given = {key: value for key, value in settings.items() if value is not None} | defaults(settings)
+    total = given["max_steps"] if "max_steps" in given else epochs_to_steps(given["epochs"], n, given["batch_size"])
+    warmup = given["warmup_steps"] if "warmup_steps" in given else warmup_ratio_to_steps(given["warmup_ratio"], total)
     return Plan(n, given["batch_size"], total, warmup, given.get("schedule", "linear"))

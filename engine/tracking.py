@@ -15,8 +15,13 @@ CLIENTS = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     """The rows of a run's metrics.jsonl, less a last line that a kill cut short."""
-    path = folder / METRICS
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+    path, rows = folder / METRICS, []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else (), 1):
+        try:
+            rows.append({"step": (row := json.loads(line.strip(b"\0")))["step"], **row})
+        except (ValueError, KeyError, TypeError):
+            log.warn(f"{path}:{number} is damaged, and is passed over")
+    return rows
 
 
 def _line(row: dict[str, Any]) -> str:

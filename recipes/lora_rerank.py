@@ -45,10 +45,11 @@ def loss(cfg: Config, scores: torch.Tensor, batch: training.Batch, top_grade: fl
 
 def main(cfg: Config) -> Path:
     world = distributed.start(cfg)
-    train, dev = groups.load(cfg, world, losses.LOSSES[cfg.loss].needs)
+    train, dev = groups.load(cfg, world, losses.LOSSES[cfg.loss].needs, cfg.loss)
     source = models.fetch(cfg, world)
-    cfg = resolve(cfg, source, world)
-    spec = templates.choose(cfg, source, world.on_main(lambda: templates.saved_spec(checkpoint.origin(cfg))))
+    saved = world.on_main(lambda: templates.saved_spec(checkpoint.origin(cfg)))
+    spec = templates.choose(cfg, source, saved, train.instruction)
+    cfg = resolve(cfg, source, world, max_length=spec.max_length)
     packer = Packer(source.config, cfg.fast, world.device)
     builder = InputBuilder(source, spec, packer, cfg.micro_tokens, losses.LOSSES[cfg.loss].pointwise)
     for data in (train, *dev.values()):
@@ -62,8 +63,8 @@ def main(cfg: Config) -> Path:
 
     plan = schedule.plan(len(train), vars(cfg))
     fixed = {"data": train, "base model": source, "input format": spec}
-    with checkpoint.Run(cfg, world, plan, fixed, dev, extras=spec.save) as run:
-        model = build_model(cfg, source, builder, world.on_main(lambda: lora.read_adapter(run.adapter)))
+    with checkpoint.Run(cfg, world, plan, fixed, dev, extras=[spec.save]) as run:
+        model = build_model(cfg, source, builder, lora.starting_adapter(run))
         adamw = freeze.adamw(model, cfg, scorers.rates(builder, cfg))
         engine, optimizer, _, _ = deepspeed.initialize(
             model=model, optimizer=adamw, config=deepspeed_config(cfg, model)

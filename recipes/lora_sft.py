@@ -39,10 +39,8 @@ def main(cfg: Config) -> Path:
     source = models.fetch(cfg, world)
     renderer = chat.Renderer(source.tokenizer, cfg.chat_template)
     train, dev = formats.load(cfg, world, renderer)
-    cfg = resolve(cfg, source, world, cpu_tokens=384)
-    encoder = chat.Encoder(
-        renderer, Packer(source.config, cfg.fast, world.device), source.max_length(cfg.max_length, 2048)
-    )
+    cfg = resolve(cfg, source, world, max_length=2048, cpu_tokens=384)
+    encoder = chat.Encoder(renderer, Packer(source.config, cfg.fast, world.device), cfg.max_length)
     if not any(encoder.encode(row)[0].weight for row in train):
         raise UserError(f"every row is cut to nothing at {encoder.max_length} tokens: raise --max-length")
     if cfg.dry_run:
@@ -51,8 +49,8 @@ def main(cfg: Config) -> Path:
 
     plan = schedule.plan(len(train), vars(cfg))
     fixed = {"data": train, "base model": source, "input format": encoder}
-    with checkpoint.Run(cfg, world, plan, fixed, dev, extras=renderer.save) as run:
-        model = build_model(cfg, source, encoder, world.on_main(lambda: lora.read_adapter(run.adapter)))
+    with checkpoint.Run(cfg, world, plan, fixed, dev, extras=[renderer.save]) as run:
+        model = build_model(cfg, source, encoder, lora.starting_adapter(run))
         adamw = freeze.adamw(model, cfg)
         engine, optimizer, _, _ = deepspeed.initialize(
             model=model, optimizer=adamw, config=deepspeed_config(cfg, model)

@@ -45,7 +45,7 @@ def ranked(cfg: Config, world: distributed.World) -> Iterator[tuple[Group, Group
     else:
         sources = mining.corpus(cfg.data, cfg)
         bm25 = mining.Bm25(groups.read_corpus(sources, cfg, world) if sources else mining.own_documents(judged))
-        yield from ((group, bm25(group, depth)) for group in judged)
+        yield from ((group, bm25(group, depth)) for group in mining.with_known_positives(judged))
 
 
 def training_groups(cfg: Config, world: distributed.World, counts: Counter[str]) -> Iterator[Group]:
@@ -67,6 +67,8 @@ def training_groups(cfg: Config, world: distributed.World, counts: Counter[str])
 
 def main(cfg: Config) -> Path:
     world, counts, out = distributed.start(cfg), Counter[str](), Path(cfg.out)
+    if cfg.model:
+        raise UserError("a reranker helps with mining as the --teacher, not as --model")
     if cfg.top_k and cfg.teacher:
         raise UserError("--top-k writes the retriever's own candidates, so it takes no --teacher")
     if cfg.top_k:

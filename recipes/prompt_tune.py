@@ -41,7 +41,7 @@ def rates(cfg: Config, source: models.Source) -> tuple[float | None, dict[str, f
     """The default rate, and the rates that differ from --lr. T5's embeddings are hundreds of times BERT's in size."""
     if cfg.full:
         return None, {}
-    default = 3.0 if "t5" in source.config.model_type else 0.01
+    default = 3.0 if "t5" in source.config.model_type and not cfg.pretrained_prompts else 0.01
     gentle = (cfg.lr or default) * 0.01 / default  # for weights whose size does not follow the embeddings'
     return default, {"vectors": None, "gain": None, "shift": None, "*": gentle}
 
@@ -60,9 +60,9 @@ def main(cfg: Config) -> Path:
         return run_path(cfg)
 
     plan, earlier = schedule.plan(len(train), vars(cfg)), world.on_main(lambda: kinds.Earlier(cfg, source.width))
-    fixed = {"data": train, "base model": source, "input format": encoder, "set of pretrained prompts": earlier}
-    with checkpoint.Run(cfg, world, plan, fixed, dev, extras=encoder.save) as run:
-        model = build_model(cfg, source, encoder, earlier, world.on_main(lambda: lora.read_adapter(run.adapter)))
+    fixed = {"data": train, "base model": source, "input format": encoder, "set of earlier prompts": earlier}
+    with checkpoint.Run(cfg, world, plan, fixed, dev, extras=[encoder.save, earlier.save]) as run:
+        model = build_model(cfg, source, encoder, earlier, lora.starting_adapter(run))
         adamw = freeze.adamw(model, cfg, own_rates)
         engine, optimizer, _, _ = deepspeed.initialize(
             model=model, optimizer=adamw, config=deepspeed_config(cfg, model)

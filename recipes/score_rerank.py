@@ -6,6 +6,7 @@ The last line of the output is one JSON object with the metrics.
 import json
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from engine import distributed, flags, log
@@ -18,6 +19,7 @@ from engine.rerank.options import LIST_SIZE
 @dataclass(frozen=True, kw_only=True)
 class Config(templates.Scoring, Device, groups.Sources, Model):
     model: str = flag("cross-encoder/ms-marco-MiniLM-L6-v2", "A checkpoint, an export, or a Hugging Face name.")
+    base: str | None = flag(None, "Where an adapter's base model is now. None: where it was in training.")
     data: tuple[str, ...] = flag((), "Candidates in any training format, or qrels with --run.", (bool, "given"))
     out: str | None = flag(None, "Write a TREC run here.")
     qrels_out: str | None = flag(None, "Write the labels here as qrels, under the run's ids.")
@@ -35,13 +37,10 @@ def main(cfg: Config) -> dict[str, Any]:
         log.warn(groups.NOTHING_TO_RANK)
     for path in filter(None, (cfg.out, cfg.qrels_out)):
         data.rows.refuse_overwriting(path)
-    if (
-        cfg.fuse
-        and (bare := next((at for at, group in enumerate(data) if group.docs and not group.retriever), None))
-        is not None
-    ):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+    for bare in (at for at, group in enumerate(data if cfg.fuse else ()) if group.docs and not group.retriever):
         raise UserError(f"{data.rows.place(bare)}: --fuse needs the retriever's scores, from --run or retriever_scores")
-    reranker = Reranker.from_flags(cfg.model, cfg, world)
+    reranker = Reranker.from_flags(cfg.model, cfg, world, cfg.base)
     reranker.builder.check(data, cfg.listwise)
     paths = (path if path and world.rank == 0 else os.devnull for path in (cfg.out, cfg.qrels_out))
     with (

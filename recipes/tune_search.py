@@ -78,10 +78,13 @@ def main(cfg: Config) -> Path:
         raise UserError("--search grid runs the whole grid, so it takes no --trials")
     for notice in schedule.apply_precedence(fixed | dict.fromkeys(searched, "(searched)"))[1]:
         log.say(notice)
+    if cfg.asha and not {"eval_every", "epochs"} & {*fixed, *searched}:
+        log.warn("ASHA stops trials at their evaluations, which come once an epoch: add --eval-every after --")
     fixed |= {"threads": cfg.threads, "best_metric": cfg.metric, "best_direction": cfg.direction}
     launch = trial.Launch(str(recipe), recipe.read_text(), os.getcwd(), cfg.ranks_per_trial, fixed)
 
-    definition = json.loads(files.to_json(vars(cfg) | {"space": searched, "address": None, "out": None}))
+    own = {"space": searched, "recipe's text": files.digest(launch.source), "address": None, "out": None}
+    definition = json.loads(files.to_json(vars(cfg) | own))
     with folder.lock(out, "search.json"):
         saved = out / "search.json"
         if saved.exists() and (changed := [k for k, v in json.loads(saved.read_bytes()).items() if definition[k] != v]):

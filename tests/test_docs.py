@@ -86,6 +86,7 @@ def test_the_example_recipe_learns_the_same_on_any_layout(model, rows, tmp_path)
     base = {
         "model": model("bert"),
         "train": rows[0],
+        "dev": rows[0],
         "epochs": 4,
         "dropout": 0,
         "lr": 0.01,
@@ -94,8 +95,11 @@ def test_the_example_recipe_learns_the_same_on_any_layout(model, rows, tmp_path)
     }
     for ranks, stage in ((1, 1), (2, 3)):
         rig.on_ranks(ranks, _own_recipe, path, rig.words(base | {"zero": stage, "out": tmp_path / f"{stage}"}))
-    losses, other = ([row["loss"] for row in rig.history(tmp_path / stage)] for stage in "13")
-    assert losses[-1] < losses[0] and losses == pytest.approx(other, abs=1e-4)
+    rows, other = (rig.history(tmp_path / stage) for stage in "13")
+    assert rows[-2]["loss"] < rows[1]["loss"] and rows[-1]["dev/AP"] >= rows[0]["dev/AP"]
+    assert [row.get("loss") or row["dev/AP"] for row in rows] == pytest.approx(
+        [row.get("loss") or row["dev/AP"] for row in other], abs=1e-4
+    )
     loaded = peft.PeftModel.from_pretrained(transformers.AutoModel.from_pretrained(model("bert")), tmp_path / "3/best")
     assert loaded(torch.tensor([[1, 30, 2]])).last_hidden_state.shape == (1, 3, 16)
 

@@ -127,11 +127,12 @@ def test_the_run_file_ignores_labels_and_gives_trec_evals_metrics(model, rows, t
     swapped = tiny.write(
         tmp_path / "swapped", [row | {"pos": row["neg"], "neg": row["pos"]} for row in tiny.groups(7, seed=1)]
     )
-    base = {"recipe": "score_rerank", "model": model("llama"), "data": rows[1], "micro_tokens": 100}
+    unjudged = tiny.write(tmp_path / "unjudged", [{"query": "none", "pos": [], "neg": ["a", "cat"]}])
+    base = {"recipe": "score_rerank", "model": model("llama"), "data": [rows[1], unjudged], "micro_tokens": 100}
     scored, other, listed, clobber = rig.launch(
         2,
-        base | {"out": tmp_path / "run", "qrels_out": tmp_path / "qrels"},
-        base | {"out": tmp_path / "other", "data": swapped},
+        base | {"out": tmp_path / "new/run", "qrels_out": tmp_path / "qrels"},
+        base | {"out": tmp_path / "other", "data": [swapped, unjudged]},
         base | {"out": tmp_path / "listed", "listwise": 2},
         base | {"out": rows[1]},
         ok=False,
@@ -141,7 +142,7 @@ def test_the_run_file_ignores_labels_and_gives_trec_evals_metrics(model, rows, t
         pytrec_eval.parse_qrel((tmp_path / "qrels").open()), {"map", "ndcg_cut_10"}
     ).evaluate(run)
     for ours, name in (("AP", "map"), ("nDCG@10", "ndcg_cut_10")):
-        assert printed[ours] == pytest.approx(sum(values[name] for values in theirs.values()) / 7)
+        assert printed[ours] == pytest.approx(sum(values[name] for values in theirs.values()) / len(theirs))
     order, same, reordered = ([line.split()[:3] for line in outcome.out.open()] for outcome in (scored, other, listed))
     ranks = [int(line.split()[3]) for line in scored.out.open()]
     assert order == same and listed.out.read_text() != scored.out.read_text()

@@ -1,8 +1,10 @@
 """What is shipped scores as it did in evaluation, in stock transformers and sentence-transformers."""
 
+import shutil
 from unittest.mock import patch
 
 from engine import cli, export
+from engine.errors import UserError
 from engine.rerank import Reranker
 
 import pytest
@@ -77,3 +79,20 @@ def test_bf16_reports_its_error_and_a_wrong_merge_writes_nothing(trained, tmp_pa
     assert "differs from the checkpoint" in capsys.readouterr().err and [path.name for path in tmp_path.iterdir()] == [
         "half"
     ]
+
+
+def test_a_base_that_has_moved_or_changed_and_an_instruction_that_all_rows_have(model, tmp_path, capsys):
+    base = shutil.copytree(model("gpt2"), tmp_path / "base")
+    data = tiny.write(tmp_path / "rows", [row | {"prompt": "Find the cat"} for row in tiny.groups(3)])
+    (run,) = rig.launch(1, {"model": base, "train": data, "out": tmp_path / "run"})
+    expected = Reranker(run.out / "best").score("a cat", DOCUMENTS, instruction="Find the cat")
+    command, moved = ["export", str(run.out / "best"), "--out", str(tmp_path / "out")], base.rename(tmp_path / "moved")
+    with pytest.raises(UserError, match="say where it is with --base"):
+        Reranker(run.out / "best")
+    shutil.copytree(model("gpt2", seed=1), base)
+    with pytest.raises(SystemExit):
+        cli.main(command)
+    assert "differs from the base model" in capsys.readouterr().err
+    cli.main([*command, "--base", str(moved)])
+    assert Reranker(tmp_path / "out").score("a cat", DOCUMENTS) == pytest.approx(expected, abs=1e-5)
+    assert "batch_size=1" in (tmp_path / "out/README.md").read_text()

@@ -47,7 +47,7 @@ def test_recognised_by_content(name, tmp_path, capsys):
     assert plain(read(tiny.write(tmp_path / "data", FORMS[name]), corpus=(str(corpus),))) == [
         ("q", ["a", "b", "c"], [1, 0, 0])
     ]
-    assert name in capsys.readouterr().out.rpartition(": ")[2]
+    assert name in capsys.readouterr().out.splitlines()[0].rpartition(": ")[2]
 
 
 def test_pictures_by_m_beir_and_ms_swift(tmp_path):
@@ -75,6 +75,13 @@ def test_pictures_by_m_beir_and_ms_swift(tmp_path):
         and group.query.pictures == group.docs[0].pictures
         and group.docs[1].text == "b"
     )
+    (tmp_path / "qrels").write_text("8:1 0 8:1 1\n")
+    beside = {
+        "corpus": (str(pool),),
+        "queries": (str(tmp_path / "queries"),),
+        "instructions": str(tmp_path / "how.tsv"),
+    }
+    assert read(tmp_path / "qrels", **beside)[0].instruction == "Find its like."
     swift = {
         "messages": turn("<image>q", "user"),
         "images": ["red.png"],
@@ -203,3 +210,48 @@ def test_a_depth_ignores_the_labels_and_a_mined_negative_is_no_positive_by_id(tm
     assert first.docs == second.docs and len(first.missed) == first.labels.count(0) > 0
     judged = Group(Item("q"), [Item("body", (), "7")], [1])
     assert mining.with_window(judged, Group(Item("q"), [Item("title body", (), "7")], [0]), 1, 9).docs == judged.docs
+
+
+def test_a_label_beside_a_positive_counts_and_a_text_like_a_list_stays_text(tmp_path, capsys):
+    rows = [{"anchor": "q", "positive": doc, "label": label} for doc, label in (("a", 1), ("b", 0), ("b", 1))]
+    assert plain(read(tiny.write(tmp_path / "pairs", rows))) == [("q", ["a", "b", "b"], [1, 0, 1])]
+    assert "judged both positive and negative" in capsys.readouterr().out
+    lists = tiny.write(tmp_path / "lists", [{"anchor": "q", "positive": "[1, 2]", "negative": "[]"}])
+    assert plain(read(lists)) == [("q", ["[1, 2]", "[]"], [1, 0])]
+
+
+def test_three_columns_of_ids_are_never_taken_for_qrels(tmp_path, capsys):
+    files = {"corpus": "".join(f"{at}\tx\ty\tdoc {at}\n" for at in (10, 11, 12)), "queries": "1\twhy so\n2\thow so\n"}
+    files |= {"triples": "1\t10\t11\n1\t10\t12\n", "ranks": "1\t12\t1\n1\t11\t2\n1\t10\t3\n"}
+    files |= {"qrels": "1\t10\t1\n2\t11\t1\n", "named": "qid,docid,rank,score\n1,12,1,0.5\n1,10,2,0.25\n"}
+    files |= {"stale": "1 Q0 10 1 2 x\n1 Q0 99 2 1 x\n"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    beside = {name: (str(tmp_path / name),) for name in ("corpus", "queries")}
+    beside["columns"] = ("corpus.id=1", "corpus.text=4")
+    assert plain(read(tmp_path / "triples", **beside)) == [("why so", ["doc 10", "doc 11", "doc 12"], [1, 0, 0])]
+    with pytest.raises(UserError, match="ranks:3: the third column may be a grade, a rank or an id"):
+        read(tmp_path / "ranks", **beside)
+    ranked, unranked = read(tmp_path / "qrels", run=(str(tmp_path / "ranks"),), **beside)
+    assert (ranked.labels, unranked.missed) == ([0, 0, 1], [1]) and "lacks a judged query" in capsys.readouterr().out
+    (named,) = read(tmp_path / "named", split="score", **beside)
+    assert (named.labels, named.retriever) == ([0, 0], [0.5, 0.25])
+    with pytest.raises(UserError, match="stale:2: the id 99 is not in the corpus"):
+        read(tmp_path / "qrels", run=(str(tmp_path / "stale"),), **beside)
+    assert len(read(tmp_path / "triples", split="score", run=(str(tmp_path / "ranks"),), **beside)) == 1
+    assert "--run goes with qrels" in capsys.readouterr().out
+
+
+def test_mining_knows_the_positives_of_a_querys_other_rows_and_takes_no_empty_document(tmp_path):
+    path = tiny.write(tmp_path / "rows", [{"query": "cat", "pos": [text]} for text in ("cat runs", "cat eats")])
+    rows = Groups(groups.read([str(path)], groups.Sources(), distributed.alone("cpu"), "data", "train"))
+    bm25 = mining.Bm25([Item(text) for text in ("cat runs", "cat eats", "cat naps", "")])
+    for group in mining.with_known_positives(rows):
+        assert mining.training_row(mining.with_window(group, bm25(group, 4), 1, 4))["neg"] == ["cat naps"]
+    with pytest.raises(UserError, match="no word in the corpus"):
+        mining.Bm25([Item("the")])
+
+
+def test_a_group_of_one_is_drawn_from_all_candidates():
+    group = Group(Item("q"), [Item("a"), Item("b")], [1, 0])
+    assert {groups.draw(group, 1, 0, epoch).labels[0] for epoch in range(20)} == {0, 1}

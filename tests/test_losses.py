@@ -63,3 +63,9 @@ def test_our_dropout_has_the_stated_rate_and_follows_the_seed():
         0.1, abs=0.002
     )
     assert float(((first == 0) & (second == 0)).float().mean()) == pytest.approx(0.01, abs=0.001)
+
+
+def test_lambdaloss_takes_large_grades():
+    assert losses.lambdaloss(torch.tensor([0.0, 1.0]), torch.tensor([300.0, 0.0]), [0, 2]).item() == pytest.approx(
+        losses.lambdaloss(torch.tensor([0.0, 1.0]), torch.tensor([1.0, 0.0]), [0, 2]).item()
+    )

@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 
 from engine import distributed
 from engine.config import Options
@@ -129,3 +130,39 @@ def test_tables(tmp_path):
     }
     with pytest.raises(UserError, match=":2: the label '3' is not in the training data"):
         read("a b\t2\nc d\t3\n", train)
+
+
+def test_tables_that_could_be_misread(tmp_path):
+    def read(text):
+        (path := tmp_path / f"{len(text)}.tsv").write_text(text)
+        return data.read([str(path)], Options(), distributed.alone("cpu"), "set")
+
+    assert read("question\tanswer\tis_duplicate\na\tb\t1\n")[0] == {"texts": ["a", "b"], "label": "1"}
+    assert read("a b\t1.1\nc d\t1.10\n").facts["classes"] == ["1.1", "1.10"]
+    for text in ("7\tsome text\t1\n", "".join(f"a spam\tmessage {at} here\n" for at in range(30))):
+        with pytest.raises(UserError, match="can't tell what the columns are"):
+            read(text)
+
+
+def test_frozen_prompts_resume_without_their_sources_and_hot_words_are_refused(base, model, tmp_path):
+    base |= {"model": model("distilbert"), "max_steps": 3}
+    source = tmp_path / "source/last"
+    runs = {
+        "residual": {"kind": "residual", "init_from": source, "hot_modules": ["up", "down"]},
+        "mixed": {"kind": "combine", "pretrained_prompts": [source, tmp_path / "source/first"]},
+    }
+    many = [
+        base | own | {"out": tmp_path / f"{n}{stop}", "stop_at": stop} for n, own in runs.items() for stop in (1, None)
+    ]
+    rig.launch(2, base | {"out": source.parent}, *many)
+    shutil.rmtree(source.parent)
+    refusals = {"hot_modules": ["word_embeddings"]}, {"model": model("llama")}
+    *resumed, hot, causal = rig.launch(
+        2,
+        *(one | {"stop_at": None} for one in many[::2]),
+        *(base | one | {"out": tmp_path / "no"} for one in refusals),
+        ok=False,
+    )
+    for name, outcome in zip(runs, resumed, strict=True):
+        rig.assert_same_run(outcome.out, tmp_path / f"{name}None")
+    assert "can't train beside a prompt" in hot.error and "is a causal LM" in causal.error

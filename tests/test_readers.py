@@ -167,6 +167,9 @@ def test_anything_is_read_or_refused_by_name(content):
         ("query,document,label\nq,café,1\n".encode("cp1252"), ":2: the text is not valid UTF-8"),
         ("query,document,label\nq,d,1\n".encode("utf-16-le"), "byte-order mark"),
         ("Frage,Antwort,Note\na b,c d,1\n", ":2: no candidates among the fields ['frage', 'antwort', 'note']"),
+        ("Search query,Passage text,Judgement\na b,c d,Good\n", ":1: can't tell what the columns"),
+        ("My export\na b,c d,1\na b,e f,0\n", "delete a title"),
+        ("query,document,label\nq,d,5e9\n", "a label is over 1,000,000"),
         ("query,label,label\nq,1,1\n", "the column label appears twice"),
         ('{"query": "q", "pos": ["a"], "pos": ["b"]}\n{"query": "q", "pos": ["a"]}', ":1: the key 'pos' appears twice"),
         ('[{"query": "q", "pos": ["a"]},\n{"query": "q", "pos": ["a', ":2: not valid JSON"),
@@ -221,3 +224,36 @@ def test_the_index_is_made_once_and_again_when_the_file_changes(tmp_path, monkey
         patched.setattr(containers, "records", None)
         assert read(path) == first
     assert len(read(tiny.write(path, tiny.groups(4)))) == 4
+
+
+def test_an_unclosed_quote_is_not_skipped_with_the_rows_that_it_takes_in(tmp_path):
+    (tmp_path / "data.csv").write_text('query,document,label\nq,a,1\nq,"b,0\n' + "q,c,0\n" * 100)
+    with pytest.raises(UserError, match=":3: a quote is not closed .* at line 103"):
+        read(tmp_path / "data.csv", skip_bad_rows=True)
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "warning"),
+    [
+        ({"query": "q", "pos": [{"text": "a", "image_url": "a.png"}]}, (), "not read: pos.image_url"),
+        ({"query": "q", "docs": [{"text": "a", "label": 1}], "labels": [1]}, (), "not read: docs.label"),
+        ({"anchor": "q", "positive": "a", "positive_2": "b", "note": ""}, (), "not read: positive_2\n"),
+        ({"question": "q", "answer": "a", "text": "b", "label": 1}, (), "not read: text"),
+        ({"query": "q", "doc": "a", "label": 1, "gold": 0}, ("relevance=gold",), "not read: relevance"),
+        ({"query": "q", "docs": ["a", "b"], "scores": [0.9, 0.1]}, (), "each score above 0 marks a positive"),
+        (["Frage", "Treffer"], ("query=1", "pos=2"), "there is no header, so ['Frage', 'Treffer'] is a row"),
+    ],
+)
+def test_what_may_not_be_read_as_meant_draws_a_warning(row, columns, warning, tmp_path, capsys):
+    read(tiny.write(tmp_path / "data", [row, row]), columns=columns)
+    assert warning in capsys.readouterr().out
+
+
+def test_a_new_field_late_in_a_file_is_noticed_and_a_clean_file_draws_no_warning(tmp_path, capsys):
+    rows = [
+        {"query": {"id": at, "text": "q"}, "pos": [{"title": "A", "text": "a"}], "neg": ["b"]} for at in range(1100)
+    ]
+    read(tiny.write(tmp_path / "clean", rows))
+    assert "warning" not in capsys.readouterr().out
+    read(tiny.write(tmp_path / "late", [*rows, rows[0] | {"hint": "x"}]))
+    assert ":1101: not read: hint" in capsys.readouterr().out

@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 from unittest.mock import patch
 
-from engine import state
+from engine import batches, cli, state
 
 import deepspeed
 import pytest
@@ -154,3 +154,43 @@ def test_a_run_of_format_1_resumes(tmp_path):
     )
     assert "resuming at step 2" in outcome.output and "evaluation has changed" not in outcome.output
     rig.assert_close(rig.tensors(out / "last", "adapter*"), rig.tensors(FIXTURE, "expected*"), 1e-4)
+
+
+def test_a_run_is_saved_with_its_values_and_hands_on_neither_a_time_limit_nor_trust(model, rows, tmp_path):
+    (template := tmp_path / "template").write_text(tiny.TEMPLATE, encoding="utf-16")
+    out, spelt = tmp_path / "run", {"epochs": 1, "warmup_ratio": 0.1, "lora_alpha": 32, "max_length": 256}
+    options = {"model": model("llama"), "train": rows[0], "batch_size": 4, "template": template, "allow_pickle": True}
+    (stopped,) = rig.launch(1, options | {"out": out, "max_minutes": 1e-6}, ok=False)
+    assert "stopped by --max-minutes" in stopped.error
+    assert json.loads((out / "config.json").read_text()).items() >= (spelt | {"template": tiny.TEMPLATE}).items()
+    template.unlink()
+    rig.launch(1, spelt | {"out": out}, {"resume_from": out / "last", "max_steps": 1, "out": tmp_path / "on"})
+    assert rig.history(out)[-1]["step"] == 3
+    assert not json.loads((tmp_path / "on/config.json").read_text())["allow_pickle"]
+
+
+@contextlib.contextmanager
+def breaks_after_step_2():
+    steps = batches.steps
+    with patch.object(batches, "steps", lambda *args: itertools.takewhile(lambda s: s.number <= 2, steps(*args))):
+        yield
+
+
+def test_a_run_that_its_recipe_ended_early_is_finished(base, capsys):
+    _, again = rig.launch(2, base | {"patches": breaks_after_step_2}, base)
+    assert "this run is finished, at step 2" in again.output and len(rig.history(again.out)) == 2
+    cli.main(["inspect", str(again.out)])
+    assert ", finished, saved at step 2 of 4" in capsys.readouterr().out
+
+
+def test_damaged_side_files_do_not_stop_a_resume(base, tmp_path, capsys):
+    out = base["out"]
+    whole, _ = rig.launch(1, base | {"out": tmp_path / "whole"}, base | {"stop_at": 2})
+    with (out / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "lr": 1}\n\0\0{"st\n')
+    (out / "config.json").write_text("")
+    cli.main(["inspect", str(out)])
+    assert "unfinished, saved at step 2 of 4" in capsys.readouterr().out
+    (resumed,) = rig.launch(1, {"out": out})
+    assert "metrics.jsonl:4 is damaged" in resumed.output
+    rig.assert_same_run(out, whole.out)

@@ -41,6 +41,13 @@ def test_the_space_is_checked_against_the_recipe(tmp_path):
         "clip": ("uniform", [0, 1]),
         "lora_dora": ("choice", [True, False]),
     }
+    assert space.read(["epochs=int:1:3", "loss=bce,kl", "temperature=1,2"], None, lora_rerank.Config, {})["epochs"] == (
+        "int",
+        [1, 3],
+    )
+    (tmp_path / "beside.py").write_text("from recipes.lora_sft import Config")
+    (tmp_path / "own.py").write_text("from beside import Config")
+    assert "chat_template" in vars(space.recipe_config(tmp_path / "own.py"))
     for entry, message in (
         ("lrr=1,2", "did you mean --lr"),
         ("lr=uniform:2:1", "the lower first"),
@@ -157,6 +164,9 @@ def test_optuna_on_two_nodes_with_a_trial_that_goes_on_after_a_crash_and_one_tha
             "metric": "AP",
         }
         argv = rig.words(options | {"address": f"127.0.0.1{address}", "out": out})
+        mistyped = (*argv, "--trials=1", "--retries=0", "--", *fixed, "--columns", "query=nothing")
+        with rig.process("python", SEARCH, *mistyped, log=log, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0) as search:
+            assert search.wait(240) == 2 and "failed: --columns query=nothing" in log.read_text(), log.read_text()
         with rig.process("python", SEARCH, *argv, "--", *fixed, log=log, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0) as search:
             assert search.wait(240) == 0, log.read_text()
     trials = json.loads((out / "trials.json").read_text())["trials"]

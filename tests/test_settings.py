@@ -1,6 +1,7 @@
 """Flags, defaults, DeepSpeed files, targets, and what is refused."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -49,6 +50,10 @@ def parse(line, recipe=lora_rerank):
         ("--learning-rat 1", "unknown flag --learning-rat"),
         ("--lora-rnak 1", "did you mean --lora-rank?"),
         ("--lr fast", "--lr"),
+        ("--batch-size 1.5", "--batch-size takes a value of the form INT"),
+        ("--train a --train b", "--train is given twice"),
+        ("--full --lora-targets query", "--full trains no adapter"),
+        (f"--seed {2**70}", "--seed must be"),
         ("--zero 4", "--zero"),
         ("--lr nan", "--lr must be above 0"),
         ("--dropout 1", "--dropout must be"),
@@ -129,6 +134,7 @@ def test_a_trainer_file_is_honoured_and_the_rest_is_named(model, rows, tmp_path)
     )
     cfg = parse(f"--ds-config {file} --lr 0.1")
     assert (cfg.lr, cfg.betas, cfg.offload) == (0.1, (0.8, 0.9), True)
+    assert parse(f"--ds-config {file} --warmup-ratio 0").warmup_steps is None
     assert deepspeed_config(cfg)["zero_optimization"]["stage3_max_live_parameters"] == 1e9
 
 
@@ -144,11 +150,22 @@ def test_targets():
         lora.find_targets(bert, ["query", "q_proj"])
 
 
-def test_settings_that_cannot_train_are_refused(model, rows, tmp_path):
+def test_settings_that_cannot_train_are_refused(model, adapter, rows, tmp_path):
     base = {"model": model("bert"), "train": rows[0], "out": tmp_path / "run"}
     tiny.build("bert").save_pretrained(tmp_path / "bare")
+    (tmp_path / "empty").mkdir()
     (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": "3"}}')
+    (tmp_path / "typo.json").write_text('{"zero_optimization": {"reduce_bucket_sise": 5}}')
+    (tmp_path / "adapter_config.json").write_text("{")
+    narrow = shutil.copytree(model("bert"), tmp_path / "narrow")
+    (narrow / "config.json").write_text((narrow / "config.json").read_text().replace('size": 23', 'size": 24'))
     cases = {
+        "reduce_bucket_sise": {"ds_config": tmp_path / "typo.json"},
+        "is no config of PEFT's": {"init_from": tmp_path},
+        "leave out --lora-rank": {"init_from": adapter("bert"), "lora_rank": 8},
+        "do not have the sizes that its config gives": {"model": narrow},
+        "--answers has no use": {"answers": "yes"},
+        "is no causal LM": {"recipe": "lora_sft", "train": tiny.write(tmp_path / "texts", [{"text": "a cat"}])},
         "the metrics say nothing": {"dev": tiny.write(tmp_path / "positives", [{"query": "q", "pos": ["a", "b"]}])},
         "no tokenizer files": {"model": tmp_path / "bare"},
         "'3' is no value for --zero": {"ds_config": tmp_path / "ds.json"},
@@ -159,7 +176,7 @@ def test_settings_that_cannot_train_are_refused(model, rows, tmp_path):
         "--hot-modules nothing matches nothing": {"hot_modules": "nothing"},
         "is not one of dev/nDCG@10": {"dev": rows[1], "best_metric": "recall"},
         "check the name": {"model": tmp_path / "no/such/model"},
-        "--allow-pickle": {"model": tmp_path},
+        "--allow-pickle": {"model": tmp_path / "empty"},
         "for vision-language models": {"tower": "lora"},
     }
     for message, outcome in zip(

@@ -4,6 +4,7 @@ from unittest.mock import patch
 from engine import distributed, models
 from engine.config import Options
 from engine.data.values import BadRow
+from engine.errors import UserError
 from engine.sft import chat, formats
 from engine.sft import model as sft_model
 from engine.text import Tokenizer
@@ -104,3 +105,32 @@ def test_real_samples(public, model, name):
     renderer = chat.Renderer(models.fetch(cfg, distributed.alone("cpu")).tokenizer, None)
     rows = formats.read([str(path)], cfg, distributed.alone("cpu"), "train", renderer)
     assert len(rows) == len(json.loads(path.read_text())) and all(any(renderer.conversation(**row)[1]) for row in rows)
+
+
+def test_no_user_turn_is_taught_under_plain_markers_nor_a_message_of_weight_0(tmp_path):
+    messages = [{"role": role, "content": text} for role, text in TURNS]
+    (file := tmp_path / "chat.jinja").write_text(
+        "{% for m in messages %}### {{ m.role }}:\n{{ m.content }}\n\n{% endfor %}"
+        "{% if add_generation_prompt %}### assistant:\n{% else %}{{ eos_token }}{% endif %}"
+    )
+    assert taught({"messages": messages}, str(file))[0] == "a cata dog\n\n<|im_end|>"
+    assert "may not learn to stop" in chat.Renderer(Tokenizer(tiny.tokenizer("llama")), str(file)).check(messages)[0]
+    messages[1]["weight"] = 0
+    assert taught({"messages": messages})[0] == "a dog<|im_end|>"
+
+
+def test_text_files_and_what_a_format_or_a_template_loses(tmp_path, capsys):
+    def read(path, template=None):
+        renderer = chat.Renderer(Tokenizer(tiny.tokenizer("llama")), template)
+        return list(formats.read([str(path)], Options(), distributed.alone("cpu"), "train", renderer))
+
+    (tmp_path / "a.txt").write_text("When it rains, cats sleep.\n\n\tSo do dogs\n")
+    assert [row["completion"] for row in read(tmp_path / "a.txt")] == ["When it rains, cats sleep.", "\tSo do dogs"]
+    (tmp_path / "b.txt").write_text("prompt\tcompletion\na\tb\n")
+    assert read(tmp_path / "b.txt") == [{"prompt": "a", "completion": "b"}]
+    read(rows := tiny.write(tmp_path / "rows", [{"question": "a", "answer": "b", "text": "c", "tools": [{"a": 1}]}]))
+    said = capsys.readouterr().out
+    assert "not read: text" in said and "the chat template leaves out tools" in said
+    (picky := tmp_path / "picky").write_text("{{ raise_exception('no') if messages[0].content == 'x' }}" + tiny.CHAT)
+    with pytest.raises(UserError, match="rows:2: the chat template refuses it"):
+        read(tiny.write(rows, [{"question": text, "answer": "b"} for text in "ax"]), str(picky))

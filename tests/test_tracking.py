@@ -28,7 +28,7 @@ def test_a_resumed_run_continues_its_trackers_and_is_plotted(model, rows, tmp_pa
         "CONFIG_DIR": tmp_path,
     }.items():
         monkeypatch.setenv(f"WANDB_{name}", str(value))
-    out = tmp_path / "project/name"
+    out = tmp_path / "name"
     base = {
         "model": model("bert"),
         "train": rows[0],
@@ -51,7 +51,8 @@ def test_a_resumed_run_continues_its_trackers_and_is_plotted(model, rows, tmp_pa
     settings, files = json.loads((out / "config.json").read_text()), list(out.glob("wandb/offline-run-*/*.wandb"))
     assert {file.name for file in files} == {f"run-{settings['run_id']}.wandb"}
     assert all(
-        part.encode() in files[0].read_bytes() for part in ("project", settings["trains"], "lora_rank", "dev/AP")
+        part.encode() in files[0].read_bytes()
+        for part in (settings["project"], settings["trains"], "lora_rank", "dev/AP")
     )
     assert (
         failing.output.count("tensorboard failed and is switched off: disk on fire") == 1

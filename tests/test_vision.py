@@ -5,6 +5,7 @@ import os
 import shutil
 from unittest.mock import patch
 
+from engine import cli
 from engine.data import pictures
 from engine.errors import UserError
 from engine.rerank import Reranker, tower
@@ -15,7 +16,7 @@ import reference
 import rig
 import tiny
 from PIL import Image
-from transformers import AutoTokenizer
+from transformers import AutoProcessor, AutoTokenizer
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 TEMPLATE = "<|im_start|>Query:{query}\nDocument:{document}<|im_end|>\n"
@@ -144,7 +145,7 @@ def test_parts_have_their_own_modes_and_rates_and_all_is_in_every_checkpoint(kin
     mixed, other = rig.launch(
         2,
         base | rates | {"out": folder / "mixed", "tower": "lora", "projector": "full", "grad_checkpoint": True},
-        base | {"out": folder / "other", "language": "frozen", "lr": 0.05},
+        base | {"out": folder / "other", "language": "frozen", "lr": 0.05, "batch_size": 1},  # one step has no picture
     )
     before, after = (rig.tensors(mixed.out / f"checkpoint-{step}", "adapter*") for step in (0, 1))
     moved = {}
@@ -168,6 +169,12 @@ def test_parts_have_their_own_modes_and_rates_and_all_is_in_every_checkpoint(kin
             Reranker(saved).score(query, [document]) == pytest.approx([stock], abs=1e-4)
             and abs(stock - untrained) > 1e-3
         )
+    assert "a gradient of zero" in other.output
+    cli.main(["export", str(saved), "--out", str(folder / "export")])
+    assert Reranker(folder / "export").score(query, [document]) == pytest.approx([stock], abs=1e-4)
+    if kind == "idefics3":
+        shown = AutoProcessor.from_pretrained(folder / "export")(text="<image>", images=[Image.open(document["image"])])
+        assert list(shown["input_ids"][0]).count(5) == 4
 
 
 def test_resume_is_exact_from_a_cold_cache_and_the_tower_sees_each_picture_once(model, folder):

@@ -24,12 +24,13 @@ def checkpoints(folder: Path) -> dict[int, Path]:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """A run's settings, or {} where the folder holds no run."""
-    with suppress(OSError, ValueError):
+    """A run's settings, or {} where the folder holds no run. The newest manifest stands in for a damaged file."""
+    try:
         config = json.loads((folder / CONFIG).read_bytes())
-        if isinstance(config, dict) and "run_id" in config:
-            return config
-    return {}
+    except (OSError, ValueError):
+        manifests = map(_manifest, (*reversed(checkpoints(folder).values()), folder / "last"))
+        config = next((manifest["settings"] for manifest in manifests if "settings" in manifest), {})
+    return config if isinstance(config, dict) and "run_id" in config else {}
 
 
 def saved_settings(folder: Path) -> dict[str, Any]:
@@ -45,7 +46,7 @@ def lock(folder: Path, owner: str = CONFIG) -> IO[str]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         taken = [folder / name for name in (CONFIG, "metrics.jsonl", *ALIASES) if (folder / name).exists()]
-        if not (folder / owner).exists() or (owner == CONFIG and not read_config(folder)):
+        if not (read_config(folder) if owner == CONFIG else (folder / owner).exists()):
             for path in (*taken, *checkpoints(folder).values()):
                 raise UserError(f"{folder} holds {path.name} but no zeroloop {owner}: choose another --out")
         file = (folder / ".lock").open("w")

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 from engine import log, tracking
@@ -65,14 +66,19 @@ def inspect(path: Path) -> list[str]:
         raise UserError(f"{path} is not a folder")
     if not (settings := folder.read_config(path)):
         return _checkpoint(path)
-    steps = [row["step"] for row in tracking.read_metrics(path) if "lr" in row]
-    log.say(
-        f"{path}: a run of {settings['model']}, at step {len(steps)} of {settings['total_steps']}\n{settings['trains']}"
-    )
-    problems = (
-        [] if steps == list(range(1, len(steps) + 1)) else [f"{path / tracking.METRICS} has a doubled or missing step"]
-    )
+    steps, problems = [row["step"] for row in tracking.read_metrics(path) if "lr" in row], []
     saved = [*folder.checkpoints(path).values(), *(path / name for name in folder.ALIASES if (path / name).exists())]
+    step, state = 0, "unfinished"
+    for checkpoint in saved:
+        with suppress(UserError):
+            if (manifest := store.verify(checkpoint)).get("step", -1) >= step:
+                step = manifest["step"]
+                state = "finished" if manifest["ended"] or step == settings["total_steps"] else "unfinished"
+    log.say(f"{path}: a run of {settings['model']}, {state}, saved at step {step} of {settings['total_steps']}")
+    log.say(settings["trains"])
+    if steps != list(range(1, max(step, len(steps)) + 1)):
+        problems.append(f"{path / tracking.METRICS} has a doubled or missing step")
+    problems += [f"{path / name} is missing" for name in folder.ALIASES if saved and not (path / name).exists()]
     for checkpoint in saved:
         problems += _checkpoint(checkpoint, deep=checkpoint.name == "last")
     return problems if saved else [*problems, f"{path} has no checkpoint"]

@@ -7,10 +7,10 @@ import re
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -32,6 +32,7 @@ class Position:
     """Where a run stands. Each checkpoint's manifest holds one."""
 
     step: int = 0
+    ended: bool = False  # by the recipe, before the last step
     skips_in_a_row: int = 0
     counts: dict[str, int] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)  # of this step, if it was evaluated
@@ -68,7 +69,7 @@ class Run:
     """Claims the run folder on entry, and refuses to resume a run under other training settings.
 
     `fixed` names what must not change, such as the data and the base model, and `dev` the dev sets: each as an
-    object with a `fingerprint`. `extras` writes more files into every checkpoint. All methods are collective.
+    object with a `fingerprint`. `extras` write more files into every checkpoint. All methods are collective.
     """
 
     def __init__(
@@ -78,7 +79,7 @@ class Run:
         plan: Plan,
         fixed: Mapping[str, Any],
         dev: Mapping[str, Any] | None = None,
-        extras: tensors.Extras | None = None,
+        extras: Sequence[tensors.Extras] = (),
     ) -> None:
         self.cfg, self.world, self.plan, self.path = cfg, world, plan, run_path(cfg)
         self.fixed, self.extras = fixed, extras
@@ -95,20 +96,22 @@ class Run:
         self.overdue = False
 
     def __enter__(self) -> Self:
+        for name in ["dry_run"] * self.cfg.dry_run + ["dev"] * bool(self.cfg.dev and not self.dev):
+            raise UserError(f"this recipe does nothing with {dashed(name)}")
         for name in self.cfg.log:
             require(tracking.CLIENTS[name], name)
         for other in self.world.gather(ours := self.fingerprints | self.dev):
             for key in (key for key in other if other[key] != ours[key]):
                 raise UserError(f"the {key} differs between the hosts: give each the same files")
         try:
-            self.checkpoint, self.settings["run_id"] = self.world.on_main(self._claim)
+            self.checkpoint, self.settings["run_id"], self.settings["project"] = self.world.on_main(self._claim)
         except BaseException:
             self.cleanup.close()
             raise
         log.say(f"run folder: {self.path}")
         return self
 
-    def _claim(self) -> tuple[Path | None, str]:
+    def _claim(self) -> tuple[Path | None, str, str]:
         cfg = self.cfg
         if cfg.resume_from and cfg.init_from not in (None, cfg.resume_from):
             raise UserError("--resume-from and --init-from exclude each other")
@@ -126,34 +129,27 @@ class Run:
                     f"{self.path} holds a run with other settings: {'; '.join(changes)}. "
                     f"Choose another --out, with --resume-from {newest} to go on from its weights"
                 )
-            return newest, saved["run_id"]
+            return newest, saved["run_id"], old["project"]
         if cfg.resume_from:
             for change in self._changed(store.read_manifest(Path(cfg.resume_from)), ["base model"]):
                 raise UserError(f"--resume-from {cfg.resume_from}: {change}")
-        return None, uuid.uuid4().hex[:16]
+        return None, uuid.uuid4().hex[:16], run_path(replace(cfg, out=None)).parent.name
 
     def _changed(self, saved: dict[str, Any], keys: Any) -> list[str]:
         old, new = saved.get("fingerprints", {}), self.fingerprints
         return [f"the {key} was {old[key]}, is {new[key]}" for key in keys if key in old and old[key] != new.get(key)]
 
-    @property
-    def adapter(self) -> Path | None:
-        """The adapter that the model is to be built from, if any. A resumed run needs only its own folder."""
-        if self.cfg.init_from:
-            return self.checkpoint or Path(self.cfg.init_from)
-        return None
-
     def resume(self, engine: Any) -> int:
         """Take charge of a new engine's state, load the newest checkpoint into it, and return the steps done."""
         self.engine = engine
         zero.adopt(engine)
-        self.settings |= {"project": self.path.absolute().parent.name, "trains": freeze.summary(engine.module)}
+        self.settings["trains"] = freeze.summary(engine.module)
         log.say(self.settings["trains"])
         began = time.monotonic()
         if self.checkpoint:
             manifest = tensors.load(engine, self.checkpoint)
             self.at, self.saved_at = (Position(**{s.name: manifest[s.name] for s in fields(Position)}) for _ in "ab")
-            finished = self.at.step == self.plan.total_steps
+            finished = self.at.ended or self.at.step == self.plan.total_steps
             log.say(f"this run is finished, at step {self.at.step}" if finished else f"resuming at step {self.at.step}")
         elif self.cfg.resume_from:
             tensors.load(engine, self.cfg.resume_from)
@@ -181,7 +177,7 @@ class Run:
         self.cleanup.callback(self.progress.close)
         self.ticked = self.saved_time = time.monotonic()
         engine.train()
-        return self.at.step
+        return self.plan.total_steps if self.at.ended else self.at.step
 
     def log(self, step: Step, loss: Any) -> None:
         """Record the step that the engine has just taken. `loss` is the sum of what went into `backward`."""
@@ -191,12 +187,15 @@ class Run:
         self.at.skips_in_a_row = 0 if applied else self.at.skips_in_a_row + 1
         self.at.counts = dict(Counter(self.at.counts) + Counter(step.counts))
         now = time.monotonic()
-        row = {"loss": sum(losses) / len(losses), "lr": self.engine.optimizer.param_groups[0]["lr"], "grad_norm": norm}
+        mean = sum(losses) / len(losses) if step.scale else math.nan  # of no example, where all were cut to nothing
+        row = {"loss": mean, "lr": self.engine.optimizer.param_groups[0]["lr"], "grad_norm": norm}
         row["tokens_per_s"], self.ticked = step.counts.get("tokens", 0) / (now - self.ticked), now
         self._write(row if applied else row | {"skipped": 1})
         self.progress.advance(1, f"loss {row['loss']:.4f}, {row['tokens_per_s']:,.0f} tokens/s")
         if self.writing.done():
             self.writing.result()
+        if applied and norm == 0:
+            log.warn_once("a step had a gradient of zero: nothing that trains had any effect on its loss")
         if not applied:
             log.warn(f"step {step.number}: the gradient is not finite, so the update is skipped")
             if self.at.skips_in_a_row >= MOST_SKIPS.get(self.cfg.precision, MOST_SKIPS["other"]):
@@ -235,7 +234,7 @@ class Run:
         periodic = step % every == 0 if every else self.overdue or bool(self.at.metrics)
         if periodic or step in (0, self.plan.total_steps, self.at.best.get("step")):
             self.save()
-        if step < self.plan.total_steps:
+        if step < self.plan.total_steps and not self.at.ended:
             self.stop.check()
 
     def save(self) -> None:
@@ -258,8 +257,8 @@ class Run:
     def _write_extras(self, stage: Path) -> None:
         if self.cfg.full and "base model" in self.fixed:
             self.fixed["base model"].copy_tokenizer(stage)
-        if self.extras:
-            self.extras(stage)
+        for write in self.extras:
+            write(stage)
 
     def _commit(self, write: Callable[[], None], position: dict[str, Any]) -> None:
         files.sync(self.tracker.path)  # no checkpoint without the rows that lead up to it
@@ -280,6 +279,7 @@ class Run:
 
     def finish(self) -> None:
         """Write `last`, load the best weights back into the live model, and print the outcome."""
+        self.at.ended = self.at.step < self.plan.total_steps
         self.save()
         self._wait()
         self.progress.close()

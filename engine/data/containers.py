@@ -139,8 +139,13 @@ def _dataset(source: str, split: str, watch: Callable[[Any], None]) -> Iterator[
     yield from enumerate(data, 1)
 
 
-def records(source: str, names: Collection[str], split: str, watch: Callable[[Any], None]) -> Iterator[Record]:
-    """(line or row number, record). `watch` is told of every file that is read."""
+def records(
+    source: str, names: Collection[str], split: str, watch: Callable[[Any], None], prose: bool = False
+) -> Iterator[Record]:
+    """(line or row number, record). `watch` is told of every file that is read.
+
+    With `prose`, each line of a .txt file with no header is a text.
+    """
     path = Path(source)
     if source.startswith(HUB) or path.is_dir():
         yield from _dataset(source, split, watch)
@@ -160,6 +165,8 @@ def records(source: str, names: Collection[str], split: str, watch: Callable[[An
             )
         elif head and (suffix.startswith(".json") or re.match(r'\{\s*"|\[\s*[{\["]', head)) and suffix != ".tsv":
             yield from _json(path, head)
+        elif prose and suffix == ".txt" and not tables.is_header(head.partition("\n")[0], names):
+            yield from ((at, {"text": line.rstrip("\n")}) for at, line in enumerate(_lines(path), 1) if line.strip())
         elif head:
             yield from tables.records(path, lambda: _lines(path), names, suffix)
     except (OSError, EOFError, zlib.error, ValueError) as error:

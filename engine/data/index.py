@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from engine import files, log
-from engine.data import containers
-from engine.data.values import BadRow, field_name
+from engine.data import containers, fields
+from engine.data.values import BadRow, shown
 from engine.errors import UserError
 
 import numpy as np
@@ -36,10 +36,6 @@ def encode(value: Any) -> bytes:
         raise BadRow("the text is not valid UTF-8: save the file as UTF-8") from None
 
 
-def _others(fields: Any, names: Collection[str]) -> list[str]:
-    return [name for name in fields if name and name not in names and name.rstrip("_0123456789") not in names]
-
-
 class Builder:
     """Takes a format's rows as they are read, and keeps account of the bad ones."""
 
@@ -47,47 +43,39 @@ class Builder:
         self.db, self.cfg, self.split = db, cfg, split
         self.facts: dict[str, Any] = {"formats": [], "warnings": {}}  # whatever a format wants to find again
         self.problems: list[str] = []
+        self.prose = False  # whether a .txt file with no header holds one text a line
         self.tags, self.keys, self.hash = array("B"), array("q"), hashlib.sha256()
-        self.columns, self.mapped = {}, set[str]()
-        for entry in cfg.columns:
-            ours, _, theirs = entry.partition("=")
-            if not ours or not theirs:
-                raise UserError(f"--columns takes OURS=YOURS, as in query=question, not {entry!r}")
-            self.columns[field_name(ours)] = field_name(theirs)
+        self.mapped: set[str] = set()  # the entries of --columns that some file has had
 
     def watch(self, path: Any) -> None:
         self.db.execute("INSERT OR IGNORE INTO watched VALUES (?, ?)", (os.path.abspath(path), files.stamp(path)))
 
-    def _renamed(self, record: Any) -> Any:
-        if isinstance(record, dict):
-            named = {field_name(key): value for key, value in record.items()}
-            if len(named) < len(record):
-                raise BadRow("two fields have the same name but for case or spacing")
-        elif isinstance(record, list):
-            named = {}
-        else:
-            raise record if isinstance(record, BadRow) else BadRow("a row must be an object with named fields")
-        if not self.columns:
-            return named or record
-        cells = list(named.values()) or record
-        lookup = {str(number): cell for number, cell in enumerate(cells, 1)} | named
-        mapped = {ours: lookup[theirs] for ours, theirs in self.columns.items() if theirs in lookup}
-        self.mapped |= mapped.keys()
-        return {key: value for key, value in named.items() if key not in self.columns.values()} | mapped or record
+    def read(self, source: str, names: Collection[str], take: Callable[[Any, str], None], kind: str = "") -> None:
+        """Give each record of a file, with its place, to `take`, which may raise BadRow.
 
-    def read(self, source: str, names: Collection[str], take: Callable[[Any, str], None]) -> None:
-        """Give each record of a file, with its place, to `take`, which may raise BadRow."""
-        fields: Any = None
-        for number, record in containers.records(source, {*names, *self.columns.values()}, self.split, self.watch):
+        A table's header is recognised by `names`. `kind` is for a file beside the data, such as the corpus.
+        """
+        columns, layouts = fields.Columns(self.cfg.columns, kind), set[Any]()
+        records = containers.records(source, {*names, *columns.names}, self.split, self.watch, self.prose)
+        for count, (number, raw) in enumerate(records):
             place = f"{source}:{number}"
             try:
-                take(record := self._renamed(record), place)
-                if isinstance(record, dict) and record.keys() != fields:
-                    fields = record.keys()
-                    if unread := _others(fields, names):
-                        self.facts["warnings"].setdefault(f"not read: {', '.join(unread)}", [place, 1])
+                record = columns(raw)
+                if not count and isinstance(raw, list):
+                    self.warn(place, f"there is no header, so {shown(raw)} is a row of data")
+                elif not count and any(map(str.isdigit, columns.names)):
+                    self.warn(place, f"{shown(list(raw))} names the fields, and is no row of data")
+                # Watching is slow, so in a long file it is kept for rows with new fields.
+                if (layout := isinstance(record, dict) and tuple(record)) in layouts and count >= 1000:
+                    take(record, place)
+                    continue
+                take(record := fields.watched(record), place)
+                layouts.add(layout)
+                if unread := dict.fromkeys(fields.unread(record)):
+                    self.facts["warnings"].setdefault(f"not read: {', '.join(unread)}", [place, 1])
             except BadRow as problem:
                 self.reject(place, problem)
+        self.mapped |= columns.found
 
     def reject(self, place: str, problem: BadRow) -> None:
         message = f"{place}: {problem}".encode(errors="replace").decode()
@@ -175,6 +163,8 @@ def _is_current(path: Path) -> bool:
 
 def index(sources: Sequence[str], cfg: Any, split: str, fill: Callable[[Builder], None], *key: Any) -> Rows:
     """The rows that `fill` adds, from the cache unless a file that it read, the reader's code or `key` has changed."""
+    if not sources:
+        raise UserError("there is no data: give --train")
     code = [files.file_digest(p) for p in sorted({*Path(__file__).parent.glob("*.py"), *_beside(fill)})]
     name = files.digest(os.getcwd(), sources, cfg.columns, cfg.skip_bad_rows, split, fill.__qualname__, code, key)
     path = files.cache_dir("data") / f"{name[:32]}.sqlite"
@@ -182,8 +172,8 @@ def index(sources: Sequence[str], cfg: Any, split: str, fill: Callable[[Builder]
         with files.replacing(path) as scratch, closing(sqlite3.connect(scratch)) as db:
             db.executescript(_SCHEMA)
             fill(builder := Builder(db, cfg, split))
-            for ours in builder.columns.keys() - builder.mapped if split != "dev" else ():
-                raise UserError(f"--columns: {', '.join(sources)} has no field {builder.columns[ours]!r}")
+            for entry in (entry for entry in cfg.columns if entry not in builder.mapped and split != "dev"):
+                raise UserError(f"--columns {entry}: {', '.join(sources)} has no field {entry.partition('=')[2]!r}")
             builder.fail()
             if not builder.tags:
                 first = db.execute("SELECT * FROM skipped").fetchone()
@@ -199,20 +189,3 @@ def index(sources: Sequence[str], cfg: Any, split: str, fill: Callable[[Builder]
 def _beside(function: Any) -> list[Path]:
     source = Path(function.__code__.co_filename)
     return list(source.parent.glob("*.py")) if source.is_file() else []
-
-
-def named_sets(entries: Sequence[str]) -> dict[str, str]:
-    """`--dev [NAME=]PATH…` as paths by name. A lone unnamed set is `dev`; several take their files' names."""
-    sets: dict[str, str] = {}
-    for entry in entries:
-        name, _, path = ("", "", entry) if os.path.exists(entry) or "=" not in entry else entry.partition("=")
-        name = name or ("dev" if len(entries) == 1 else Path(path).name.split(".")[0])
-        if name in sets or "/" in name:
-            raise UserError(f"--dev {entry}: each set needs a name of its own, without a slash, as NAME=PATH")
-        sets[name] = path
-    return sets
-
-
-def warn_of_overlap(train: Rows, name: str, dev: Rows, what: str) -> None:
-    if shared := int(np.isin(dev.keys, train.keys).sum()):
-        log.warn(f"{shared:,} of the {len(dev):,} {what} of {name} are in the training data too")

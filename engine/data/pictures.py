@@ -31,6 +31,8 @@ def load(path: str) -> Any:
         if image.width * image.height > MAX_PIXELS or max(image.size) > 200 * min(image.size):
             raise ValueError(f"{image.width}×{image.height} is over {MAX_PIXELS:,} pixels, or narrower than 1:200")
         image = operations.exif_transpose(image)
+    if image.mode in ("I", "F"):
+        raise ValueError("its 32-bit values have no agreed range: save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # 16-bit grey, which a conversion would clip to white
         image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
@@ -48,6 +50,13 @@ def _describe(path: str, stamp: str) -> Picture:
 def describe(path: str) -> Picture:
     """Decode the whole file, so that a damaged one is found now."""
     return _describe(path, files.stamp(path))
+
+
+def sample() -> Picture:
+    """A picture to check a model with."""
+    with files.replacing(path := files.cache_dir("embedded") / "gradient.png") as scratch:
+        require("PIL.Image", "pictures").radial_gradient("L").save(scratch, "PNG")
+    return describe(str(path))
 
 
 def add(builder: Builder, name: str, folder: str) -> str:

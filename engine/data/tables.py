@@ -18,6 +18,10 @@ _TREC = {
 }
 
 
+class _Unclosed(BadRow):
+    """A quote that takes in further lines. How many rows those are can't be told, so they can't be skipped."""
+
+
 def _trec(lines: Lines, names: tuple[str, ...]) -> Iterator[Record]:
     for number, line in enumerate(map(str.strip, lines()), 1):
         if _TREC[names].fullmatch(line):
@@ -42,7 +46,8 @@ def _split(lines: Iterable[str], delimiter: str, quoted: bool, spaced: bool = Fa
         except StopIteration:
             return
         except csv.Error as error:
-            yield number, BadRow(f"a quote is not closed or not doubled ({error})")
+            kind = _Unclosed if reader.line_num > number else BadRow
+            yield number, kind(f"a quote is not closed or not doubled ({error} at line {reader.line_num})")
         else:
             if any(cell.strip() for cell in cells):
                 yield number, cells
@@ -58,6 +63,10 @@ def _usual_width(rows: Iterable[Record]) -> tuple[int, float]:
 def _known(cells: Any, names: Collection[str]) -> int:
     found = [field_name(cell) for cell in cells if len(cell) < 100] if isinstance(cells, list) else []
     return sum(name in names or re.sub(r"_?\d+$", "", name) in names for name in found)
+
+
+def is_header(line: str, names: Collection[str]) -> bool:
+    return _known(cells := re.split(r"[\t;,|]", line), names) >= min(2, len(cells))
 
 
 def _delimiter(sample: list[str], names: Collection[str], suffix: str) -> str:
@@ -127,10 +136,13 @@ def records(path: Any, lines: Lines, names: Collection[str], suffix: str) -> Ite
     ):
         width -= 1  # a spreadsheet's empty columns
     for number, cells in itertools.chain(head[0 if at is None else at + 1 :], rows):
+        if isinstance(cells, _Unclosed):
+            raise UserError(f"{path}:{number}: {cells}")
         if isinstance(cells, BadRow):
             yield number, cells
         elif (len(cells) < width and any(header[len(cells) :] or [not header])) or "".join(cells[width:]).strip():
-            yield number, BadRow(f"{len(cells)} cells, where the table has {width} (split at {delimiter!r})")
+            title = ": delete a title, or add a header below it" * (number == head[0][0])
+            yield number, BadRow(f"{len(cells)} cells, where the table has {width} (split at {delimiter!r}){title}")
         elif at is None:
             yield number, cells[:width]
         elif cells != head[at][1]:  # files that were joined repeat their header

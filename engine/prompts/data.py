@@ -1,21 +1,23 @@
 """Tables of one or two texts with a label or a target, and their token ids."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from engine import files, log
 from engine.batches import Piece
-from engine.data import index, stdlib
+from engine.data import index, sets, stdlib
 from engine.data.values import BadRow, as_id, as_text, first_key, is_number, shown
 from engine.distributed import World
 from engine.errors import UserError
 from engine.models import Source
 
 TEXT = ("text", "sentence", "text1", "sentence1", "premise", "question1", "question", "source", "input")
-SECOND = ("text2", "sentence2", "hypothesis", "question2", "sentence")
-LABEL, TARGET = ("label", "category", "class", "intent", "labels"), ("target", "output", "answer", "summary")
+SECOND = ("text2", "sentence2", "hypothesis", "question2", "text_2", "sentence")
+LABEL = ("label", "category", "class", "intent", "labels", "is_duplicate", "gold_label")
+TARGET = ("target", "output", "answer", "summary")
+_WHICH = "can't tell what the columns are: add a header, or --columns text=2 label=1"
 MOST_CLASSES = 1000
 
 
@@ -24,19 +26,17 @@ def _label(value: Any) -> str:
     text = as_id(str(value) if isinstance(value, bool) else value, "the label")
     if text.lower() in ("true", "false"):
         return text.lower()
-    return f"{float(text.replace(',', '.')):.15g}" if is_number(text) and not text.isdigit() else text
+    return re.sub(r"^\+|\.0*$", "", text.replace(",", ".")) if is_number(text) else text
 
 
 def _convert(record: Any) -> dict[str, Any]:
     if isinstance(record, list):
-        if len(record) not in (2, 3) or (is_number(record[0]) and not is_number(record[-1])):
-            raise BadRow("can't tell what the columns are: add a header, or --columns text=2 label=1")
+        if len(record) not in (2, 3) or (is_number(record[0]) and (len(record) == 3 or not is_number(record[1]))):
+            raise BadRow(_WHICH)
         record = dict(zip(("text", "text2", "label") if len(record) == 3 else ("text", "label"), record, strict=True))
     first = "question" if "question" in record and "text" not in record else first_key(record, TEXT)
-    second, answer = (
-        first_key(record, [key for key in SECOND if key != first]),
-        first_key(record, ("target", *LABEL, *TARGET)),
-    )
+    answer = first_key(record, ("target", *LABEL, *TARGET))
+    second = first_key(record, [key for key in (*SECOND, "answer") if key not in (first, answer)])
     if first is None or answer is None:
         raise BadRow(f"no text and label among the fields {shown(list(record))}: name them with --columns text=FIELD …")
     texts = [as_text(record[key], key) for key in (first, second) if key]
@@ -60,6 +60,8 @@ def read(sources: Sequence[str], cfg: Any, world: World, name: str, train: index
             if known and row["label"] not in known:
                 raise BadRow(f"the label {row['label']!r} is not in the training data")
             classes.update([row["label"]] if "label" in row else [])
+            if isinstance(record, list) and len(classes) > max(20, 0.9 * len(builder.tags)) and " " in row["label"]:
+                raise UserError(f"{place}: the last column holds texts, not labels, so it {_WHICH}")
             if len(classes) > MOST_CLASSES:
                 raise UserError(f"{place}: over {MOST_CLASSES} labels; if they are texts, use --columns target=FIELD")
             builder.recognised(
@@ -79,14 +81,12 @@ def read(sources: Sequence[str], cfg: Any, world: World, name: str, train: index
 
 def load(cfg: Any, world: World) -> tuple[index.Rows, dict[str, index.Rows]]:
     """The training set and the dev sets; without `--train`, whether a docstring is a class's or a function's."""
-    if not cfg.train:
-        default = world.host_first(lambda: stdlib.embedded(stdlib.class_or_function, {"train": 800, "dev": 200}))
-        cfg = replace(cfg, train=default["train"], dev=cfg.dev or default["dev"])
-    train = read(cfg.train, cfg, world, "train")
-    dev = {name: read([path], cfg, world, name, train) for name, path in index.named_sets(cfg.dev).items()}
-    for name, rows in dev.items():
-        index.warn_of_overlap(train, name, rows, "examples")
-    return train, dev
+    return sets.load(
+        cfg,
+        world,
+        lambda paths, name, train: read(paths, cfg, world, name, train),
+        lambda: stdlib.embedded(stdlib.class_or_function, {"train": 800, "dev": 200}),
+    )
 
 
 class Encoder:
@@ -95,19 +95,21 @@ class Encoder:
     def __init__(self, source: Source, classes: list[str], cfg: Any) -> None:
         self.tokenizer, self.classes, self.to_text = source.tokenizer, classes, source.config.is_encoder_decoder
         self.n_tokens, self.max_target = 0 if cfg.full else cfg.n_tokens, cfg.max_target_length
-        self.max_length = source.max_length(cfg.max_length, 512)
+        self.max_length = cfg.max_length
         if self.max_length - self.n_tokens <= len(self.tokenizer.frames[2]):
             raise UserError(f"--n-tokens {cfg.n_tokens} leaves no room for text within --max-length {self.max_length}")
-        if not self.to_text and (cfg.label_words or not classes):
-            raise UserError(f"--model {source.name} only classifies: targets and --label-words need T5 or BART")
+        if not self.to_text and source.is_decoder:
+            raise UserError(f"--model {source.name} is a causal LM: prompts are tuned for T5, BART and encoders")
+        if not classes and (cfg.label_words or not self.to_text):
+            raise UserError("the data has targets, which only T5 and BART write: for classes, --columns label=target")
+        if not self.to_text and cfg.label_words:
+            raise UserError(f"--model {source.name} only classifies: --label-words needs T5 or BART")
         if len(classes) == 1:
             raise UserError(f"every training row has the label {classes[0]!r}")
         named = dict(word.split("=", 1) for word in cfg.label_words if "=" in word)
         self.words = [named.get(label) for label in classes] if named else list(cfg.label_words) or classes
         if len(self.words) != len(classes) or None in self.words:
-            raise UserError(
-                f"--label-words needs a word, or LABEL=WORD, for each of {', '.join(classes) or 'no classes'}"
-            )
+            raise UserError(f"--label-words needs a word, or LABEL=WORD, for each of {', '.join(classes)}")
         self.word_ids = (
             [self.tokenizer.framed([word], self.max_target)[0] for word in self.words] if self.to_text else []
         )
@@ -130,6 +132,8 @@ class Encoder:
         else:
             answer, _, more = self.tokenizer.framed([row["target"]], self.max_target)
             removed += more
+            if self.tokenizer.stock.unk_token_id in answer:
+                log.warn_once("some targets hold characters that the model has no token for, and can't write")
         counts = {"tokens": len(ids) + self.n_tokens, "rows cut": int(removed > 0), "tokens cut": removed}
         return [Piece((ids, types, answer), (1, len(ids) + self.n_tokens), len(answer), counts=counts)]
 

@@ -5,14 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from engine import files, lora, models, state, zero
+from engine import checkpoint, files, freeze, lora, models, state, zero
+from engine.checkpoint import store
 from engine.config import POSITIVE, Settings, flag
 from engine.errors import UserError
 
 import peft
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+EARLIER = "earlier_prompts.safetensors"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,11 +90,23 @@ def _vectors(adapter: lora.Adapter, count: int, width: int, name: Any) -> Tensor
 
 
 class Earlier:
-    """The prompts of `--pretrained-prompts`."""
+    """The prompts of `--pretrained-prompts` or `--init-from`. Checkpoints keep them, as they may stay frozen."""
 
     def __init__(self, cfg: Any, width: int) -> None:
-        self.prompts = [_vectors(lora.read_adapter(Path(p)), cfg.n_tokens, width, p) for p in cfg.pretrained_prompts]
+        paths = [] if cfg.full else [Path(path) for path in cfg.pretrained_prompts or filter(None, [cfg.init_from])]
+        if paths and cfg.init_from and cfg.kind == "combine":
+            raise UserError("--init-from needs --kind plain or residual; combine takes --pretrained-prompts")
+        origin = checkpoint.origin(cfg)
+        kept = origin / EARLIER if origin and (cfg.resume_from or origin not in paths) else None
+        if paths and kept and kept.exists() and (cfg.init_from or not all(path.exists() for path in paths)):
+            self.prompts = list(load_file(kept)["earlier"].clone())
+        else:
+            self.prompts = [_vectors(lora.read_adapter(path), cfg.n_tokens, width, path) for path in paths]
         self.fingerprint = files.digest([prompt.tolist() for prompt in self.prompts])[:16]
+
+    def save(self, folder: Path) -> None:
+        if self.prompts:
+            store.write_tensors(folder / EARLIER, {"earlier": torch.stack(self.prompts)})
 
 
 def _start(model: Any, cfg: Any, source: models.Source) -> Tensor:
@@ -113,18 +129,25 @@ def attach(model: Any, cfg: Any, source: models.Source, earlier: Earlier, adapte
     if cfg.full:
         return lora.attach(model, cfg, adapter)
     start = torch.stack(earlier.prompts, 1) if earlier.prompts else _start(model, cfg, source)
+    saved, words = (
+        adapter[0].modules_to_save if adapter else lora.whole_modules(model, cfg),
+        model.get_input_embeddings(),
+    )
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding) and module.weight is words.weight and freeze.matches(name, saved or ()):
+            raise UserError(f"{name} can't train beside a prompt, as PEFT would not read it: use --full")
     config = peft.PromptTuningConfig(
         task_type="SEQ_2_SEQ_LM" if source.config.is_encoder_decoder else "SEQ_CLS",
         num_virtual_tokens=cfg.n_tokens,
+        token_dim=start.shape[-1],
+        num_layers=source.layers,
+        num_attention_heads=source.config.num_attention_heads,
         num_transformer_submodules=1,
-        modules_to_save=(adapter[0].modules_to_save if adapter else lora.whole_modules(model, cfg)) or None,
+        modules_to_save=saved or None,
     )
     wrapped = lora.wrap(model, config, cfg)
     if adapter:
-        if cfg.kind == "combine":
-            raise UserError("--init-from needs --kind plain or residual; combine takes --pretrained-prompts")
-        start = _vectors(adapter, cfg.n_tokens, source.width, "--init-from")
-        rest = {key: tensor for key, tensor in adapter[1].items() if key != "prompt_embeddings"}
+        start, rest = start[:, 0], {key: tensor for key, tensor in adapter[1].items() if key != "prompt_embeddings"}
         lora.load_weights(state.adapter_parameters(wrapped), rest)
     wrapped.prompt_encoder["default"] = Prompt(cfg, start).to(model.dtype)
     return wrapped

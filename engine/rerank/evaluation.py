@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from subprocess import SubprocessError
 from types import SimpleNamespace
 from typing import Any
 
@@ -83,8 +84,8 @@ class Metrics:
     def __init__(self, measures: Sequence[str] = MEASURES) -> None:
         try:
             self.measures = {name: ir_measures.parse_measure(name) for name in measures}
-            ir_measures.evaluator(self.measures.values(), {"q": {"d": 1}})
-        except (ValueError, NameError, AssertionError) as error:
+            ir_measures.calc_aggregate(self.measures.values(), {"q": {"0": 1}}, {"q": {"0": 1.0}})
+        except (ValueError, NameError, AssertionError, OSError, SubprocessError) as error:
             raise UserError(f"--metrics: {str(error).splitlines()[0]}") from None
         self.counts = Counter({"queries": 0, "without_positive": 0, "with_ties": 0, "missed_positives": 0})
         self.sums, self.varied, self.ranked = dict.fromkeys(self.measures.values(), 0.0), False, False

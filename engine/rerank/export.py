@@ -6,12 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from engine import distributed, files, log, models
+from engine import distributed, files, models
+from engine.data import pictures
 from engine.errors import UserError
 from engine.export import Job
-from engine.rerank import templates
+from engine.rerank import evaluation, templates
 from engine.rerank.groups import Group, Item
 from engine.rerank.reranker import Reranker
+from engine.rerank.tower import moved
 
 import torch
 import transformers
@@ -46,7 +48,8 @@ def _one_label(head: Any, rows: tuple[int, ...], into: Any) -> None:
 
 
 def _as_classifier(model: Any, spec: templates.Spec) -> Any:
-    config = copy.deepcopy(model.config)
+    if getattr(config := copy.deepcopy(model.config), "final_logit_softcapping", None):
+        raise UserError("this model caps its logits, which a classifier can't: export without --classifier")
     config.num_labels, config.tie_word_embeddings = 1, False
     with torch.device("meta"):
         classifier = transformers.AutoModelForSequenceClassification.from_config(config)
@@ -80,14 +83,35 @@ def _sentence_transformers_files(folder: Path, spec: templates.Spec) -> None:
         (folder / name).write_text(files.to_json(content))
 
 
+def _usage(ours: Reranker, causal: bool, stock_ids_agree: bool) -> str:
+    """How to load the export, and where other tools would score otherwise."""
+    spec, family = ours.spec, ours.builder.family
+    usage = "Rank with `engine.rerank.Reranker`" + " or `sentence_transformers.CrossEncoder`" * (not family)
+    usage += f". A stock tokenizer call gives other ids where a query is over {ours.builder.query_cap} tokens, "
+    usage += f"where a pair is over {spec.max_length}, and where a text holds a special token."
+    if not stock_ids_agree:
+        usage += " It does for ordinary pairs too, unless the template in zeroloop.json is cut at each {break}."
+    if causal and not getattr(ours.source.config.get_text_config(), "rope_parameters", None):
+        usage += " Padding on the left moves this model's positions: predict with `batch_size=1`, or use --classifier."
+    if family:
+        usage += " With transformers alone, fill the template in zeroloop.json, as the chat template is still the base"
+        usage += f" model's, and subtract the logits of its answers. {family.advice}"
+    if "{instruction}" in (spec.template or ""):
+        usage += f" Unless it is given another, the instruction is: {spec.instruction}"
+    return usage
+
+
 def reranker(checkpoint: str, classifier: bool = False, **settings: Any) -> Job:
     ours = Reranker(checkpoint, distributed.alone("cpu"), precision="fp32", fast=False, **settings)
     spec, stock = ours.spec, ours.source.tokenizer.stock
     if classifier and spec.scorer == "vision":
         raise UserError("--classifier is for text models: transformers has no classifier for this family")
     causal = spec.scorer != "cross-encoder" and not classifier
-    pairs = [(query, document) for query in _QUERIES for document in _DOCUMENTS]
-    sequences = [ours.builder.tokens(Group(Item(query), [], []), [Item(document)])[0] for query, document in pairs]
+    family = ours.builder.family
+    documents = [*map(Item, _DOCUMENTS), *([Item("", (pictures.sample(),))] if family else ())]
+    groups = [Group(Item(query), documents, [0.0] * len(documents)) for query in _QUERIES]
+    pairs = [(group.query, document) for group in groups for document in documents]
+    sequences = [ours.builder.tokens(group, [document])[0] for group in groups for document in documents]
 
     def stock_ids(query: str, document: str) -> list[int]:
         if not spec.template:
@@ -110,6 +134,8 @@ def reranker(checkpoint: str, classifier: bool = False, **settings: Any) -> Job:
             )
             tokenizer.chat_template, model.config.pad_token_id = chat_template(spec), tokenizer.pad_token_id
         tokenizer.save_pretrained(folder)
+        if family:
+            family.save_processor(folder, tokenizer)
         if spec.scorer == "yes-no" and classifier:
             model = _as_classifier(model, spec)
         elif spec.scorer == "yes-no":
@@ -127,21 +153,20 @@ def reranker(checkpoint: str, classifier: bool = False, **settings: Any) -> Job:
             folder, trust_remote_code=settings.get("trust_remote_code")
         )
         scores = []
-        for sequence in sequences:
-            types = {} if sequence.types is None else {"token_type_ids": torch.tensor(sequence.types)[None]}
-            logits = model(input_ids=torch.tensor(sequence.ids)[None], **types).logits[0].float()
+        for (_, document), sequence in zip(pairs, sequences, strict=True):
+            inputs = {"input_ids": torch.tensor(sequence.ids)[None]}
+            inputs |= {} if sequence.types is None else {"token_type_ids": torch.tensor(sequence.types)[None]}
+            if family and document.pictures:
+                inputs = moved(family.stock_inputs(inputs["input_ids"], *document.pictures), model.device, model.dtype)
+            logits = model(**inputs).logits[0].float()
             scores.append(
                 logits[-1, spec.answers[0]] - logits[-1, list(spec.answers[1:])].sum() if causal else logits[0]
             )
         return torch.stack(scores).view(len(_QUERIES), -1)
 
-    usage = "Rank with `engine.rerank.Reranker`" + (
-        " or `sentence_transformers.CrossEncoder`" * (spec.scorer != "vision")
+    plain = family or all(
+        stock_ids(query.text, document.text) == sequence.ids.tolist()
+        for (query, document), sequence in zip(pairs, sequences, strict=True)
     )
-    usage += f". A stock tokenizer call gives other ids where a query is over {ours.builder.query_cap} tokens, "
-    usage += f"where a pair is over {spec.max_length}, and where a text holds a special token"
-    if any(stock_ids(*pair) != sequence.ids.tolist() for pair, sequence in zip(pairs, sequences, strict=True)):
-        usage += "; and for ordinary pairs too, unless the template in zeroloop.json is tokenised anew at each {break}"
-        log.warn("a stock tokenizer call does not give this template's ids: see the model card")
-    expected = torch.tensor([ours.score(query, _DOCUMENTS) for query in _QUERIES])
-    return Job(ours.source, ours.scorer.model, expected, outputs, usage + ".", finish)
+    expected = torch.tensor([scores for _, scores in evaluation.score(ours.scorer, groups, ours.world)])
+    return Job(ours.source, ours.scorer.model, expected, outputs, _usage(ours, causal, bool(plain)), finish)

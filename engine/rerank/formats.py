@@ -18,6 +18,7 @@ QUERY_ID, DOCUMENT_ID = ("query_id", "qid"), ("corpus_id", "doc_id", "docid", "d
 ID = ("_id", "id")
 IMAGE = ("image", "images", "img_path", "image_path")
 _TEXT, _QUERY_IMAGE = ("text", "txt", "contents", "content", "body", "abstract"), ("query_image", "query_img_path")
+_LISTS = ("pos", "positives", "positive_passages", "neg", "negatives", "negative_passages")
 NAMES = {
     *(
         *_TEXT,
@@ -65,7 +66,8 @@ class Draft:
 def entry(value: Any, what: str, may_be_empty: bool = False, is_query: bool = False) -> Entry:
     if not isinstance(value, dict):
         return Entry(as_text(value, what, may_be_empty))
-    value = {key.lower(): part for key, part in value.items()}
+    if not all(map(str.islower, value)):
+        value = {key.lower(): value[key] for key in value}
     texts, ids = (
         ((*QUERY, "query_text", *_TEXT), (*QUERY_ID, *ID)) if is_query else ((*_TEXT, *DOCUMENT), (*ID, *DOCUMENT_ID))
     )
@@ -125,10 +127,20 @@ def _sides(record: dict[str, Any], name: str, pos: list[Entry], neg: list[Entry]
     return Draft(name, _query(record), pos + neg, grades + [0.0] * len(neg), teacher)
 
 
+def _candidates(record: dict[str, Any], key: str | None, what: str) -> list[Entry]:
+    """Under a name for one document, `[1, 2]` is that document's text."""
+    value = record.get(key or "")
+    if isinstance(value, str) and key not in _LISTS and "'" not in value and '"' not in value:
+        return [entry(value, what)] if value else []
+    return [entry(item, what) for item in as_list(value, key or "")]
+
+
 def _listed(record: dict[str, Any], pos_key: str | None) -> Draft:
     keys = [key for key in record if key in NEGATIVE or (key[:3] == "neg" and re.fullmatch(r"neg(ative)?_?\d+", key))]
-    pos = [entry(value, "a positive") for value in as_list(record.get(pos_key), pos_key or "")]  # type: ignore[arg-type]
-    neg = [entry(value, "a negative") for key in keys for value in as_list(record[key], key)]
+    pos = _candidates(record, pos_key, "a positive")
+    neg = [doc for key in keys for doc in _candidates(record, key, "a negative")]
+    if len(pos) == 1 and not keys and is_number(record.get(first_key(record, LABEL) or "")):
+        return _pair(record, pos_key, True)  # its label says whether it is a positive
     single = pos_key in ("positive", "response") and not isinstance(record[pos_key], list)  # type: ignore[index]
     if pos_key == "positive_passages":
         name = "Tevatron"
@@ -188,7 +200,8 @@ def _labelled_list(record: dict[str, Any], key: str) -> Draft:
     grades = labels or _numbers(record, "label", len(docs), key) or teacher or [0.0] * len(docs)
     missed = [as_number(value, "missed") for value in as_list(record.get("missed"), "missed")]
     name = "labelled lists" if labels or teacher or "label" in record else "unlabelled lists"
-    return Draft(name, _query(record), docs, grades, teacher, retriever=retriever, missed=missed)
+    warning = "there are no labels, so each score above 0 marks a positive" if grades is teacher else None
+    return Draft(name, _query(record), docs, grades, teacher, retriever=retriever, missed=missed, warning=warning)
 
 
 def _pair(record: dict[str, Any], key: str | None, needs_label: bool) -> Draft:
@@ -213,13 +226,15 @@ def name_columns(cells: list[Any]) -> list[str]:
     numeric = [at for at, cell in enumerate(cells) if is_number(cell)]
     if len(cells) == 3 and numeric in ([1], [2]):
         return ["query", "score", "document"] if numeric == [1] else ["query", "document", "score"]
-    if (
-        numeric
-        or len(cells) < 2
-        or re.fullmatch(r"(?i)yes|no|(ir|not |non-?)?relevant|positive|negative", str(cells[-1]))
-    ):
+    last = str(cells[-1] if cells else "").strip()
+    verdict = re.fullmatch(r"(?i)yes|no|(ir|not |non-?)?relevant|positive|negative", last)
+    if numeric or len(cells) < 2 or verdict or (" " not in last and " " in str(cells[1]).strip()):
         raise BadRow(f"can't tell what the columns of {shown(cells)} are: add a header, or --columns query=1 …")
     return ["query", "positive", *(f"negative_{number}" for number in range(1, len(cells) - 1))]
+
+
+def modality(record: dict[str, Any]) -> str:
+    return as_text(record.get("query_modality"), "query_modality", True)
 
 
 def draft(record: dict[str, Any], needs_label: bool = True) -> Draft:
@@ -231,7 +246,7 @@ def draft(record: dict[str, Any], needs_label: bool = True) -> Draft:
         sides = (as_list(record.get(first_key(record, keys)), "ids") for keys in (POSITIVE_IDS, NEGATIVE_IDS))  # type: ignore[arg-type]
         pos, neg = ([Entry(None, (), as_id(value, "a document's id")) for value in side] for side in sides)
         found = _sides(record, "M-BEIR" if key == "pos_cand_list" else "Tevatron ids", pos, neg)
-        found.modality = record.get("query_modality")
+        found.modality = modality(record)
     elif (key := first_key(record, POSITIVE)) or first_key(record, (*NEGATIVE, "negative_1")):
         found = _listed(record, key or document)
     elif key := first_key(record, DOCUMENTS):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from engine import files, log
 from engine.config import Reading, Settings, flag
-from engine.data import index, pictures, stdlib
+from engine.data import index, pictures, sets, stdlib
 from engine.data.pictures import Picture
 from engine.distributed import World
 from engine.errors import UserError
@@ -86,6 +86,12 @@ class Groups(Sequence[Group]):
         )
         self.is_text_only = rows.tags[self.chosen] & reading.HAS_PICTURE == 0
 
+    @property
+    def instruction(self) -> str | None:
+        """The one that every row has, if there is such."""
+        first, *others = self.rows.facts["instructions"]
+        return None if others else first
+
     def __len__(self) -> int:
         return len(self.chosen)
 
@@ -143,13 +149,13 @@ def _usable(rows: index.Rows, needs: int, loss: str) -> Groups:
     """The rows that `loss` can learn from."""
     if needs & reading.HAS_TEACHER and len(lacking := np.flatnonzero(rows.tags & reading.HAS_TEACHER == 0)):
         raise UserError(f"{rows.place(lacking[0])}: --loss {loss} needs a teacher's scores (pos_scores and neg_scores)")
-    if not needs and not (np.any(rows.tags & reading.HAS_POSITIVE) and np.any(rows.tags & reading.HAS_NEGATIVE)):
+    if not needs and rows.facts["least_grade"] == rows.facts["top_grade"]:
         needs = reading.HAS_GRADES
     usable = (rows.tags & needs == needs) & (rows.tags & (reading.HAS_POSITIVE | reading.HAS_NEGATIVE) > 0)
     if not usable.any():
         raise UserError(
             f"no training query has both a positive and a negative, as --loss {loss} needs: add negatives with "
-            "recipes/mine_negatives.py, or train on graded labels with --loss listnet or mse"
+            "recipes/mine_negatives.py, or train on graded labels with --loss bce or listnet"
         )
     if len(left_out := np.flatnonzero(~usable)):
         places = ", ".join(rows.place(at) for at in left_out[:3]) + ", …" * (len(left_out) > 3)
@@ -159,20 +165,24 @@ def _usable(rows: index.Rows, needs: int, loss: str) -> Groups:
     return Groups(rows, np.flatnonzero(usable) if len(left_out) else None)
 
 
-def load(cfg: Any, world: World, needs: int) -> tuple[Groups, dict[str, Groups]]:
-    """The training set and the dev sets; without `--train`, code search over the standard library."""
-    if not cfg.train:
-        default = world.host_first(lambda: stdlib.embedded(stdlib.code_search, {"train": 800, "dev": 200}))
-        cfg = replace(cfg, train=default["train"], dev=cfg.dev or default["dev"])
-    train, dev = _usable(read(cfg.train, cfg, world, "train", "train"), needs, cfg.loss), {}
-    for name, path in index.named_sets(cfg.dev).items():
-        rows = read([path], cfg, world, name, "dev")
+def load(cfg: Any, world: World, needs: int, loss: str) -> tuple[Groups, dict[str, Groups]]:
+    """The rows with what `loss` needs, and the dev sets; without `--train`, code search over the standard library."""
+    train, dev = sets.load(
+        cfg,
+        world,
+        lambda paths, name, train: read(paths, cfg, world, name, "dev" if train else "train"),
+        lambda: stdlib.embedded(stdlib.code_search, {"train": 800, "dev": 200}),
+        "queries",
+    )
+
+    queries, depth = getattr(cfg, "dev_queries", None), getattr(cfg, "dev_depth", None)
+
+    def subset(name: str, rows: index.Rows) -> Groups:
         if not np.any(rows.tags & reading.HAS_GRADES):
-            raise UserError(f"--dev {path}: {NOTHING_TO_RANK}")
-        index.warn_of_overlap(train.rows, name, rows, "queries")
-        chosen = np.sort(np.random.default_rng(0).permutation(len(rows))[: cfg.dev_queries])
-        dev[name] = Groups(rows, chosen, cfg.dev_depth)
-    return train, dev
+            raise UserError(f"--dev {name}: {NOTHING_TO_RANK}")
+        return Groups(rows, np.sort(np.random.default_rng(0).permutation(len(rows))[:queries]), depth)
+
+    return _usable(train, needs, loss), {name: subset(name, rows) for name, rows in dev.items()}
 
 
 def draw(group: Group, size: int, listwise: int, *key: int) -> Group:
@@ -185,7 +195,7 @@ def draw(group: Group, size: int, listwise: int, *key: int) -> Group:
         order = rng.permutation(len(labels))
         better, worse = order[labels[order] > labels.min()], order[labels[order] == labels.min()]
         count = min(len(better), max(1, size // 4, size - len(worse)))
-        group = group.take(sorted([*better[:count], *worse[: size - count]]))
+        group = group.take(sorted([*better[:count], *worse[: size - count]] if size > 1 else order[:1]))
     if listwise:
         order = rng.permutation(len(group.labels)).tolist()
         best = max(order, key=group.labels.__getitem__)

@@ -13,7 +13,7 @@ from engine.models import Source
 from engine.packing import Packer, Tokens
 from engine.rerank import vision
 from engine.rerank.groups import Group, Groups, Item
-from engine.rerank.templates import FIELD, Spec, is_decoder
+from engine.rerank.templates import FIELD, Spec
 from engine.text import cut_longest
 
 import numpy as np
@@ -47,7 +47,7 @@ class InputBuilder:
         self.budget, self.pointwise, self.frame = budget, pointwise, source.tokenizer.frames[2]
         self.family = vision.family(source, spec.image_tokens) if spec.scorer == "vision" else None
         self.has_types = spec.template is None and "token_type_ids" in source.tokenizer.stock.model_input_names
-        self.reads_last = is_decoder(source)
+        self.reads_last = source.is_decoder
         self.fixed = sum(len(ids) for _, ids in self._runs(Group(Item(""), [], []), [Item("")], spec.template))
         room = spec.max_length - self.fixed
         if room < 2:

@@ -55,7 +55,8 @@ def ranknet(scores: Tensor, labels: Tensor, offsets: Offsets) -> Tensor:
 def lambdaloss(scores: Tensor, labels: Tensor, offsets: Offsets, mu: float = 10.0) -> Tensor:
     """NDCG-Loss2++ of Wang et al., 2018."""
     s, y, real = _table(scores, labels, offsets)
-    gain = 2 ** y.clamp(min=0) - 1
+    top = y.amax(1, keepdim=True)
+    gain = 2 ** (y.clamp(min=0) - top) - 2**-top  # 2^y - 1, scaled so that no grade overflows
     rank = s.argsort(dim=1, descending=True, stable=True).argsort(1) + 1.0
     ideal = gain.sort(1, descending=True).values / torch.arange(2, y.shape[1] + 2, device=y.device).log2()
     distance = _gaps(rank).abs().clamp(min=1)

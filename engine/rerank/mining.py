@@ -1,11 +1,13 @@
 """First-stage rankings over a corpus, and the rows that are made of them."""
 
 import functools
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from engine.errors import require
+from engine import log
+from engine.errors import UserError, require
 from engine.rerank import reading
 from engine.rerank.groups import Group, Groups, Item
 
@@ -19,12 +21,17 @@ class Bm25:
         bm25s = require("bm25s", "mine")
         self.corpus, self.index = corpus, bm25s.BM25()
         self.words = functools.partial(bm25s.tokenize, show_progress=False)
-        self.index.index(self.words(item.text for item in corpus), show_progress=False)
+        words = self.words(item.text for item in corpus)
+        if not any(words.ids):
+            raise UserError("BM25 finds no word in the corpus: give a retriever's ranking as --run")
+        self.index.index(words, show_progress=False)
 
     def __call__(self, group: Group, depth: int) -> Group:
         """The group with the best `depth` documents as its candidates, labelled by what it knew."""
         words = self.words([group.query.text], return_ids=False)[0]
         scores = self.index.get_scores(words) if words else np.zeros(len(self.corpus))
+        if not scores.any():
+            log.warn_once("BM25 matches no word of some queries, whose ranking is arbitrary; it splits text at spaces")
         best = np.argpartition(-scores, min(depth, len(scores)) - 1)[:depth]
         best = best[np.lexsort((best, -scores[best]))]
         docs, judged = [self.corpus[at] for at in best], list(zip(group.docs, group.labels, strict=True))
@@ -48,6 +55,22 @@ def own_documents(groups: Groups) -> list[Item]:
     return list({identity(doc): doc for group in groups for doc in group.docs}.values())
 
 
+def with_known_positives(groups: Groups) -> Iterator[Group]:
+    """Each group, with the positives of the other rows that have its query."""
+    rows_of: defaultdict[int, list[int]] = defaultdict(list)
+    for at, key in enumerate(keys := groups.rows.keys.tolist()):
+        rows_of[key].append(at)
+    for at, group in enumerate(groups):
+        docs, labels = list(group.docs), list(group.labels)
+        for other in (groups[row] for row in rows_of[keys[at]] if row != at):
+            if (other.query, other.instruction) == (group.query, group.instruction):
+                for doc, label in zip(other.docs, other.labels, strict=True):
+                    if label > 0 and (doc, label) not in zip(docs, labels, strict=True):
+                        docs.append(doc)
+                        labels.append(label)
+        yield replace(group, docs=docs, labels=labels, teacher=None, retriever=None)
+
+
 def corpus(sources: Sequence[str], cfg: Any) -> list[str]:
     return [
         *cfg.corpus,
@@ -58,9 +81,8 @@ def corpus(sources: Sequence[str], cfg: Any) -> list[str]:
 def with_window(judged: Group, ranked: Group, first: int, last: int) -> Group:
     """The known positives, then the documents at ranks `first` to `last` that are none of them."""
     positives = [(doc, label) for doc, label in zip(judged.docs, judged.labels, strict=True) if label > 0]
-    negatives = {
-        identity(doc): doc for doc in ranked.docs[first - 1 : last] if not any(same(doc, p) for p, _ in positives)
-    }
+    window = (doc for doc in ranked.docs[first - 1 : last] if doc.text.strip() or doc.pictures)
+    negatives = {identity(doc): doc for doc in window if not any(same(doc, known) for known, _ in positives)}
     docs, labels = [doc for doc, _ in positives] + list(negatives.values()), [label for _, label in positives]
     return Group(judged.query, docs, labels + [0.0] * len(negatives), instruction=judged.instruction)
 

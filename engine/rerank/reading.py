@@ -15,8 +15,13 @@ from engine.rerank import formats
 from engine.rerank.formats import Draft, Entry
 
 HAS_POSITIVE, HAS_NEGATIVE, HAS_GRADES, HAS_TEACHER, HAS_PICTURE, HAS_PAIR = (1 << bit for bit in range(6))
+TOP_GRADE = 1_000_000
+_THREE_COLUMNS = (
+    "the third column may be a grade, a rank or an id: add the header query_id, corpus_id and relevance or rank; "
+    "or query_id, positive_document_ids, negative_document_ids"
+)
 _SCHEMA = """
-    CREATE TEMP TABLE pool (kind TEXT, id TEXT, body BLOB, folder TEXT, PRIMARY KEY (kind, id));
+    CREATE TEMP TABLE pool (kind TEXT, id TEXT, body BLOB, folder TEXT, modality TEXT, PRIMARY KEY (kind, id));
     CREATE TEMP TABLE partial (query BLOB, body BLOB, place TEXT);
     CREATE TEMP TABLE judged (query TEXT, doc TEXT, grade REAL, place TEXT, PRIMARY KEY (query, doc));
     CREATE TEMP TABLE ranked (query TEXT, doc TEXT, score REAL, place TEXT, PRIMARY KEY (query, doc));
@@ -51,6 +56,7 @@ class Reader:
         self.db.executescript(_SCHEMA)
         self.facts = builder.facts
         self.facts |= {"pairs": 0, "positives": 0, "top_grade": 0.0, "most_pictures": [0, ""]}
+        self.facts |= {"least_grade": TOP_GRADE, "instructions": []}  # the first two that differ
         self.pooled: set[str] = set()
         self.instructions: dict[tuple[str, ...], str] = {}
 
@@ -60,13 +66,15 @@ class Reader:
             for source in (*getattr(self.cfg, kind), *(file for _, found in located for file in found.get(kind, ()))):
                 self.read_pool(kind, source)
         if self.cfg.instructions:
-            self.builder.read(
-                self.cfg.instructions, {"query_modality", "cand_modality", "dataset_id", "prompt"}, self._instruction
-            )
+            names = {"query_modality", "cand_modality", "dataset_id", "prompt"}
+            self.builder.read(self.cfg.instructions, names, self._instruction, "instructions")
         for source, _ in located:
             self._read_rows(source)
         for source in self.cfg.run:
-            self._read_rows(source, only_runs=True)
+            if self.db.execute("SELECT 1 FROM judged").fetchone():
+                self._read_rows(source, "run")
+            else:
+                self.builder.warn(source, "--run goes with qrels, and is not used for rows that list their candidates")
         for place, draft in itertools.chain(self._joined_pairs(), self._judged_queries()):
             try:
                 self._add(draft, place)
@@ -79,23 +87,26 @@ class Reader:
         def take(record: Any, place: str) -> None:
             if isinstance(record, list):
                 if len(record) > 3:
-                    raise BadRow("a table with no header is read as id, text, title: use --columns id=1 text=4 …")
+                    raise BadRow(
+                        f"with no header the columns are id, text, title: use --columns {kind}.id=1 {kind}.text=4"
+                    )
                 record = dict(zip(("id", "text", "title"), record, strict=False))
             item = formats.entry(record, "the row", may_be_empty=kind == "corpus", is_query=kind == "queries")
             if item.id is None:
-                raise BadRow(f"no id among the fields {shown(list(record))}: name it with --columns id=FIELD")
-            row = (kind, item.id, encode(item), folder)
-            added = self.db.execute("INSERT OR IGNORE INTO pool VALUES (?, ?, ?, ?)", row).rowcount
+                raise BadRow(f"no id among the fields {shown(list(record))}: name it with --columns {kind}.id=FIELD")
+            row = (kind, item.id, encode(item), folder, formats.modality(record))
+            added = self.db.execute("INSERT OR IGNORE INTO pool VALUES (?, ?, ?, ?, ?)", row).rowcount
             if not added and self._pooled(kind, item.id)[0] != row[2]:
                 raise BadRow(f"the id {item.id} is already that of another text")
 
         folder = formats.picture_folder(source, self.cfg.image_root)
         if os.path.abspath(source) + kind not in self.pooled:
             self.pooled.add(os.path.abspath(source) + kind)
-            self.builder.read(source, formats.NAMES, take)
+            self.builder.read(source, formats.NAMES, take, kind)
 
     def _pooled(self, kind: str, key: str | None) -> Any:
-        return self.db.execute("SELECT body, folder FROM pool WHERE kind = ? AND id = ?", (kind, key)).fetchone()
+        asked = "SELECT body, folder, modality FROM pool WHERE kind = ? AND id = ?"
+        return self.db.execute(asked, (kind, key)).fetchone()
 
     def _instruction(self, record: Any, place: str) -> None:
         if not isinstance(record, dict) or not {"dataset_id", "query_modality", "cand_modality"} <= set(record):
@@ -103,22 +114,37 @@ class Reader:
         key = tuple(as_id(record[name], name) for name in ("dataset_id", "query_modality", "cand_modality"))
         self.instructions[key] = as_text(record.get("prompt_1"), "prompt_1")
 
-    def _read_rows(self, source: str, only_runs: bool = False) -> None:
-        folder, columns = formats.picture_folder(source, self.cfg.image_root), list[str]()
+    def _name_columns(self, cells: list[Any], kind: str) -> list[str]:
+        """Three ids and numbers are a ranking, MS MARCO's triples or qrels."""
+        if len(cells) != 3 or not self._pooled("queries", str(cells[0]).strip()):
+            return formats.name_columns(cells)
+        last = as_id(cells[2], "the third column")
+        if kind == "run":
+            return ["query_id", "corpus_id", "rank" if last in ("0", "1") else "run_score"]
+        if len(last) > 1 and self._pooled("corpus", last):
+            return ["query_id", formats.POSITIVE_IDS[0], formats.NEGATIVE_IDS[0]]
+        return ["query_id", "corpus_id", "relevance"]
+
+    def _read_rows(self, source: str, kind: str = "") -> None:
+        folder, columns, grades = formats.picture_folder(source, self.cfg.image_root), list[str](), list[float]()
 
         def take(record: Any, place: str) -> None:
             if headless := isinstance(record, list):
-                by_id = not columns and len(record) == 3 and self._pooled("queries", str(record[0]).strip())
-                columns[:] = columns or (["query_id", "corpus_id", "score"] if by_id else formats.name_columns(record))
+                columns[:] = columns or self._name_columns(record, kind)
                 if len(record) != len(columns):
                     raise BadRow(f"{len(record)} values, where the first row has {len(columns)}")
                 record = dict(zip(columns, record, strict=True))
-            if only_runs and "run_score" not in record:
+                if columns[-1] == "relevance":
+                    grade = as_number(record["relevance"], "the third column")
+                    grades.extend([grade] * (len(grades) < 3))
+                    if grade > 9 or grades == [1, 2, 3]:
+                        raise UserError(f"{place}: {_THREE_COLUMNS}")
+            if kind == "run" and not _is_ranked(record):
                 raise UserError(f"--run {source} is no TREC run: its lines are QUERY Q0 DOCUMENT RANK SCORE TAG")
             if first_key(record, formats.DOCUMENT_ID) and not first_key(record, (*formats.DOCUMENT, *formats.IMAGE)):
                 return self._judgement(record, source, place)
             draft = formats.draft(record, needs_label=self.builder.split != "score")
-            triples = headless and len(draft.docs) == 2
+            triples, draft.partial = headless and len(draft.docs) == 2, draft.partial or headless
             self.builder.recognised(source, "MS MARCO triples" if triples else draft.format)
             if draft.warning:
                 self.builder.warn(place, draft.warning)
@@ -130,12 +156,14 @@ class Reader:
             else:
                 self._add(draft, place)
 
-        self.builder.read(source, formats.NAMES, take)
+        self.builder.read(source, formats.NAMES, take, kind)
 
     def _judgement(self, record: dict[str, Any], source: str, place: str) -> None:
         query, doc = (as_id(record.get(first_key(record, k)), k[0]) for k in (formats.QUERY_ID, formats.DOCUMENT_ID))  # type: ignore[arg-type]
-        key = first_key(record, ("run_score", *formats.LABEL)) or "relevance"
-        table, value = "ranked" if key == "run_score" else "judged", as_number(record.get(key), key)
+        table = "ranked" if _is_ranked(record) else "judged"
+        key = first_key(record, ("run_score", *formats.LABEL, "rank")) or "relevance"
+        value = as_number(record.get(key), key) * (-1 if key == "rank" else 1)
+        record.get("rank")  # beside a score it says nothing new, so it counts as read
         self.builder.recognised(source, "a TREC run" if table == "ranked" else "qrels")
         encode([query, doc])
         if not self.db.execute(
@@ -159,7 +187,7 @@ class Reader:
             return item._replace(images=tuple(pictures.add(self.builder, name, home) for name in item.images))
 
         draft.query, draft.docs = resolved(draft.query, "queries"), [resolved(doc, "corpus") for doc in draft.docs]
-        if draft.modality and self.instructions:
+        if draft.modality and self.instructions and draft.docs:
             modality = ",".join(["image"] * bool(draft.docs[0].images) + ["text"] * bool(draft.docs[0].text))
             key = (str(draft.query.id).partition(":")[0], draft.modality, modality)
             if key not in self.instructions:
@@ -209,18 +237,29 @@ class Reader:
             docs, labels = [Entry(None, (), doc) for doc in ids], [grades.get(doc, 0.0) for doc in ids]
             draft = Draft("qrels", Entry(None, (), query), docs, labels, retriever=list(scores.values()) or None)
             draft.missed = [grades[doc] for doc in missed]
+            draft.modality = (self._pooled("queries", query) or [None])[-1]
+            if has_run and not self.db.execute("SELECT 1 FROM ranked WHERE query = ?", (query,)).fetchone():
+                self.builder.warn(place, "the run lacks a judged query, which counts as 0, as under trec_eval -c")
             try:
                 self._resolve(draft, "")
             except BadRow as problem:
-                self.builder.reject(place, problem)
+                lacking = "query = ? AND doc NOT IN (SELECT id FROM pool WHERE kind = 'corpus') ORDER BY score DESC"
+                found = self.db.execute(f"SELECT place FROM ranked WHERE {lacking}", (query,)).fetchone()
+                self.builder.reject(found[0] if found else place, problem)
             else:
                 yield place, draft
 
     def _add(self, draft: Draft, place: str) -> None:
-        if draft.format not in ("qrels", "labelled pairs"):  # where two ids, or two judgements, may share a text
+        try:
             _check_sides(draft)
+        except BadRow:
+            if draft.format not in ("qrels", "labelled pairs"):  # where two ids, or two judgements, may share a text
+                raise
+            self.builder.warn(place, "one document of a query is judged both positive and negative")
         labels = [label if label > 0 else 0.0 for label in draft.labels]
         positives, top = len(labels) - labels.count(0.0), max(labels, default=0.0)
+        if top > TOP_GRADE or (draft.missed and max(draft.missed) > TOP_GRADE):
+            raise BadRow(f"a label is over {TOP_GRADE:,}: is that column an id?")
         shown_together = len(draft.query.images) + max([0] + [len(doc.images) for doc in draft.docs])
         tags = HAS_POSITIVE * (positives > 0) + HAS_NEGATIVE * (positives < len(labels)) + HAS_PAIR * (len(labels) > 1)
         tags += (
@@ -231,8 +270,15 @@ class Reader:
         self.facts["pairs"] += len(labels)
         self.facts["positives"] += positives
         self.facts["top_grade"] = max(self.facts["top_grade"], top)
+        self.facts["least_grade"] = min([self.facts["least_grade"], *labels])
+        if draft.instruction not in (seen := self.facts["instructions"]) and len(seen) < 2:
+            seen.append(draft.instruction)
         if shown_together > self.facts["most_pictures"][0]:
             self.facts["most_pictures"] = [shown_together, place]
+
+
+def _is_ranked(record: dict[str, Any]) -> bool:
+    return "run_score" in record or ("rank" in record and not first_key(record, ("label", "relevance")))
 
 
 def _check_sides(draft: Draft) -> None:

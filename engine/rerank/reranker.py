@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from engine import distributed, log, lora, models
-from engine.checkpoint import store
 from engine.config import Device, Model, Options, choose_precision
 from engine.data import pictures
 from engine.data.values import BadRow
@@ -35,17 +34,17 @@ def _item(value: Any) -> Item:
 class Reranker:
     """`settings` are score_rerank.py's flags, such as `precision` or `max_length`."""
 
-    def __init__(self, model: str | Path, world: distributed.World | None = None, **settings: Any) -> None:
+    def __init__(
+        self, model: str | Path, world: distributed.World | None = None, base: str | None = None, **settings: Any
+    ) -> None:
         self.world = world = world or distributed.alone("cuda" if torch.cuda.is_available() else "cpu")
-        base, adapter = lora.base_and_adapter(model)
+        base, adapter = lora.base_and_adapter(model, base)
         cfg = _Config(model=base, **settings)
         budget = cfg.micro_tokens or (32768 if world.device.type == "cuda" else 2048)
         cfg = replace(cfg, precision=choose_precision(cfg.precision, world.device), full=adapter is None)  # type: ignore[arg-type]
         self.source = source = models.fetch(cfg, world)
-        if adapter and (Path(model) / store.MANIFEST).exists():
-            trained_on = store.read_manifest(Path(model)).get("fingerprints", {}).get("base model", source.fingerprint)
-            if trained_on != source.fingerprint:
-                log.warn(f"{base} has changed since {model} was trained on it")
+        if change := lora.base_change(model, source):
+            log.warn(change)
         saved = templates.saved_spec(Path(model)) if adapter else {}
         if adapter and not saved and adapter[0].task_type == "SEQ_CLS":
             saved = {"scorer": "cross-encoder"}
@@ -58,9 +57,9 @@ class Reranker:
         self.scorer = scorers.wrap(loaded, self.builder, cfg).eval()
 
     @classmethod
-    def from_flags(cls, model: str, cfg: Any, world: distributed.World) -> "Reranker":
+    def from_flags(cls, model: str, cfg: Any, world: distributed.World, base: str | None = None) -> "Reranker":
         names = {spec.name for group in (templates.Scoring, Device, Model) for spec in fields(group)} - {"model"}
-        return cls(model, world, **{name: getattr(cfg, name) for name in names})
+        return cls(model, world, base, **{name: getattr(cfg, name) for name in names})
 
     def score(
         self, query: Any, documents: Sequence[Any], instruction: str | None = None, listwise: int = 0

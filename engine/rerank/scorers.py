@@ -59,6 +59,8 @@ def parts(model: Any, builder: InputBuilder, cfg: Any) -> tuple[list[str], list[
         paths["tower"] = [path for path in inside if path != family.projector]
     paths["language"] += ["lm_head"] * cfg.full
     modes = {part: asked[part] or ("full" if cfg.full else "frozen" if part == "tower" else "lora") for part in asked}
+    for part in (part for part in modes if modes[part] == "frozen" and getattr(cfg, f"{part}_lr")):
+        raise UserError(f"--{part}-lr has no use while that part is frozen: set --{part} to lora or full")
     whole, frozen = (
         [path for part in asked if modes[part] == mode for path in paths[part]] for mode in ("full", "frozen")
     )
@@ -171,9 +173,15 @@ class VisionYesNo(YesNo):
         pixels = self.family.pixels(self.family.blank())
         return self.frozen.run(pixels) if self.frozen else pixels
 
+    @functools.cached_property
+    def _only_sight_trains(self) -> bool:
+        """Then a call with no picture would have no graph to go back through."""
+        trained = (name for name, parameter in self.base.named_parameters() if parameter.requires_grad)
+        return all(name.startswith((self.family.tower, self.family.projector)) for name in trained)
+
     def collate(self, batch: MicroBatch) -> dict[str, Any]:
         inputs = super().collate(batch)
-        if PICTURES in batch.needs:
+        if PICTURES in batch.needs or (self.training and self._only_sight_trains):
             shown = {vision.key(picture): picture for piece in batch.pieces for picture in piece.data.pictures}
             shown = dict(sorted(shown.items()))
             sizes = [sum(token < 0 for token in self.family.ids(picture)) for picture in shown.values()]

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from engine import files
-from engine.config import POSITIVE, Settings, flag
+from engine import files, log
+from engine.config import POSITIVE, Settings, dashed, flag
 from engine.errors import UserError
 from engine.models import Source
 
@@ -47,6 +47,15 @@ class Scoring(Settings):
     max_query_length: int | None = flag(None, "Longest query. None: half of what the template leaves.", POSITIVE)
     image_tokens: int | None = flag(None, "Token budget of a picture, which is resized to fit.", POSITIVE)
     image_cache_gb: float = flag(10.0, "Disk space for a frozen vision tower's features.", POSITIVE, free=True)
+
+    def resolved(self) -> dict[str, Any]:
+        return super().resolved() | {"template": self.template and _text(self.template)}
+
+
+def _text(template: str) -> str:
+    return (
+        files.read_text(template, "--template") if template not in BUILT_IN and os.path.isfile(template) else template
+    )
 
 
 @dataclass(frozen=True)
@@ -111,26 +120,29 @@ def _token(source: Source, template: str, word: str) -> int | None:
 
 
 def _template(asked: str) -> str:
-    text = Path(asked).read_text(encoding="utf-8-sig") if os.path.isfile(asked) else asked
-    fields = FIELD.findall(text)
+    fields = FIELD.findall(text := _text(asked))
     if fields.count("query") != 1 or fields.count("document") != 1 or "documents" in fields:
         raise UserError(f"--template must be {' or '.join(BUILT_IN)}, or hold {{query}} and {{document}} once each")
     return text
 
 
-def choose(cfg: Any, source: Source, adapter_spec: dict[str, Any] | None = None) -> Spec:
-    """Flags win over the settings saved with an adapter or a model, and those over what the model suggests."""
+def choose(cfg: Any, source: Source, adapter_spec: dict[str, Any] | None = None, common: str | None = None) -> Spec:
+    """Flags win over the settings saved with an adapter or a model, and those over what the model suggests.
+
+    An instruction that is `common` to all training rows becomes the default, so that it is shipped with the weights.
+    """
     spec, native = adapter_spec or saved_spec(source.folder), _kind(source.config)
     scorer = spec.get("scorer", native) if cfg.scorer == "auto" else cfg.scorer
     if scorer != native and (scorer, native) != ("cross-encoder", "yes-no"):
         raise UserError(f"--scorer {scorer} does not suit {source.name}, which is a {native} model")
     spec = dict(spec) if spec.get("scorer") == scorer else {"scorer": scorer}
-    if cfg.template and not is_decoder(source):
-        raise UserError("--template is for causal models: an encoder takes its tokenizer's own pair")
+    suits = {"template": source.is_decoder, "answers": scorer != "cross-encoder", "image_tokens": scorer == "vision"}
+    for idle in (key for key in suits if getattr(cfg, key) and not suits[key]):
+        raise UserError(f"{dashed(idle)} has no use with {source.name} as a {scorer} scorer")
     words = cfg.answers
-    known = re.search("(qwen3|bge)-reranker", Path(source.name).name.lower()) if is_decoder(source) else None
+    known = re.search("(qwen3|bge)-reranker", Path(source.name).name.lower()) if source.is_decoder else None
     if cfg.template or ((known or native != "cross-encoder") and not spec.get("template")):
-        name = cfg.template or (known[1] if known else None)
+        name: Any = cfg.template or (known[1] if known else None)
         if name in BUILT_IN:
             template, instruction, default_words = BUILT_IN[name]
             template = (source.tokenizer.stock.bos_token or "") * (name == "bge") + template
@@ -154,8 +166,8 @@ def choose(cfg: Any, source: Source, adapter_spec: dict[str, Any] | None = None)
         cfg.max_length or spec.get("max_length"), 2048 if scorer == "vision" else 512
     )
     asked = {name: getattr(cfg, name) for name in ("instruction", "max_query_length", "image_tokens")}
+    if "{instruction}" in (spec.get("template") or ""):
+        spec["instruction"] = common or spec["instruction"]
+    elif cfg.instruction or common:
+        log.warn("the model's input has no {instruction}, so instructions are not used")
     return Spec(**spec | {name: value for name, value in asked.items() if value is not None})
-
-
-def is_decoder(source: Source) -> bool:
-    return source.config.model_type not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES

@@ -35,7 +35,8 @@ class Lines:
         ranked = sorted(zip(scores, docs, strict=True), reverse=True)  # ties fall as in trec_eval
         run = "".join(f"{query} Q0 {doc} {rank} {score!r} zeroloop\n" for rank, (score, doc) in enumerate(ranked, 1))
         names = [*docs, *(f"missed-{at}" for at in range(len(group.missed)))]
-        return run, "".join(f"{query} 0 {doc} {grade}\n" for doc, grade in zip(names, group.grades, strict=True))
+        qrels = "".join(f"{query} 0 {doc} {grade}\n" for doc, grade in zip(names, group.grades, strict=True))
+        return run, qrels * any(group.grades)  # trec_eval would count a query with no positive as 0
 
 
 def fuse(scores: Sequence[float], retriever: Sequence[float], weight: float) -> list[float]:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from pathlib import Path
 from typing import Any
 
 from engine import models
@@ -33,6 +34,7 @@ class Family:
     projector: str
     language = "model.language_model"
     longest: int  # the most tokens that a picture takes, marks included
+    advice = "The saved processor prepares pictures as training did."  # for the model card
 
     def __init__(self, source: models.Source, budget: int | None) -> None:
         require("PIL", "pictures")
@@ -65,6 +67,13 @@ class Family:
 
     def load(self, picture: Picture) -> dict[str, Tensor]:
         return self.pixels(pictures.load(picture.path))
+
+    def stock_inputs(self, ids: Tensor, picture: Picture) -> dict[str, Tensor]:
+        """What the model's own forward takes for our ids with one picture."""
+        return {"input_ids": ids.masked_fill(ids < 0, self.token), **self.load(picture)}
+
+    def save_processor(self, folder: Path, tokenizer: Any) -> None:
+        """For an export, where training prepared pictures otherwise than the base model's processor does."""
 
     def ids(self, picture: Picture) -> list[int]:
         """Placeholders become negative ids that name the picture, so that only equal pictures count as a prefix."""
@@ -100,6 +109,11 @@ class Idefics3(Family):
 
     def features(self, tower: Any, inputs: dict[str, Tensor]) -> Tensor:
         return tower(pixel_values=inputs["pixel_values"][0]).last_hidden_state
+
+    def save_processor(self, folder: Path, tokenizer: Any) -> None:
+        images = type(self.processor).from_dict(self.processor.to_dict() | self.options)
+        images.save_pretrained(folder)
+        transformers.Idefics3Processor(images, tokenizer, self.each, tokenizer.chat_template).save_pretrained(folder)
 
 
 class Llava(Family):
@@ -139,6 +153,7 @@ class Qwen2VL(Family):
         self.budget, self.longest = budget or 256, (budget or 256) + 2
         self.cell = self.config.vision_config.patch_size * self.config.vision_config.spatial_merge_size
         self.options = {"do_resize": False, "budget": self.budget}
+        self.advice = f"Resize pictures to whole cells of {self.cell} pixels, at most {self.budget} of them."
 
     def _grid(self, width: int, height: int) -> tuple[int, int]:
         """Tokens down and across: the nearest to the picture's own size that the budget allows."""
@@ -160,6 +175,9 @@ class Qwen2VL(Family):
     def features(self, tower: Any, inputs: dict[str, Tensor]) -> Tensor:
         with models.replaced(tower, "merger", nn.Identity()):
             return tower(inputs["pixel_values"], grid_thw=inputs["image_grid_thw"]).last_hidden_state
+
+    def stock_inputs(self, ids: Tensor, picture: Picture) -> dict[str, Tensor]:
+        return super().stock_inputs(ids, picture) | {"mm_token_type_ids": (ids < 0).int()}
 
     def positions(self, ids: np.ndarray, shown: list[Picture]) -> np.ndarray:
         grids = {key(picture): self._grid(picture.width, picture.height) for picture in shown}

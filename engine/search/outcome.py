@@ -47,10 +47,16 @@ def conclude(results: Any, launch: Launch, out: Path) -> None:
     log.say(f"\n{log.records(rows)}\n")
     for row, result in found:
         if result.error:
-            log.warn(f"{row['trial']} failed: {str(result.error).strip().splitlines()[-1]}")
+            _, said, cause = (text := str(result.error).strip()).partition("\nerror: ")
+            log.warn(f"{row['trial']} failed: {cause if said else text.splitlines()[-1]}")
     if not found or "score" not in found[0][0]:
+        if not any(result.checkpoint for result in results):  # nothing to lose, so a mended command may start anew
+            results.filesystem.delete_dir(results.experiment_path)
+            (out / "search.json").unlink()
         raise UserError("no trial reported an evaluation: a trial needs to run, and to have --dev data")
     winner, result = found[0]
+    if not winner["best step"]:
+        log.warn("step 0 is still the best: no trial improved on it")
     with winner["checkpoint"].as_directory() as run, store.staged(out / "best") as stage:
         shutil.copytree(Path(run, f"checkpoint-{winner['best step']}"), stage, dirs_exist_ok=True)
         resolved = json.loads(Path(run, "config.json").read_bytes())

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine import files, schedule
+from engine import files, schedule, tracking
 
 
 def as_argv(settings: dict[str, Any]) -> list[str]:
@@ -88,8 +88,7 @@ def _report(run: Path, step: int, scratch: Path, tune: Any, notes: dict[str, flo
     manifest = json.loads((run / f"checkpoint-{step}/manifest.json").read_bytes())
     needed = {step, manifest["best"].get("step", step)}
     if manifest["metrics"]:
-        rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().split("\n")[:-1]]
-        evaluation = sum("lr" not in row and 0 < row["step"] <= step for row in rows)
+        evaluation = sum("lr" not in row and 0 < row["step"] <= step for row in tracking.read_metrics(run))
         with tempfile.TemporaryDirectory(dir=scratch) as staged:
             for name in ("config.json", "metrics.jsonl"):
                 shutil.copyfile(run / name, Path(staged, name))
@@ -130,4 +129,4 @@ def run_trial(sampled: dict[str, Any], launch: Launch) -> None:
                 rank.wait()
         if any(codes):
             lines = (scratch / "output.log").read_text(errors="replace").strip().splitlines()
-            raise RuntimeError("\n".join([f"the run ended with code {next(filter(None, codes))}", *lines[-20:]]))
+            raise RuntimeError("\n".join([f"the run ended with code {next(filter(None, codes))}", *lines[-25:]]))

@@ -21,10 +21,7 @@ class Renderer:
     def __init__(self, tokenizer: Tokenizer, template_file: str | None) -> None:
         self.tokenizer, self.template = tokenizer, tokenizer.stock.chat_template
         if template_file:
-            try:
-                self.template = Path(template_file).read_text(encoding="utf-8-sig")
-            except OSError as error:
-                raise UserError(f"--chat-template {template_file}: {error.strerror}") from None
+            self.template = files.read_text(template_file, "--chat-template")
         if isinstance(self.template, dict):
             self.template = self.template["default"]
         self.fingerprint = files.digest(self.template)[:16]
@@ -48,6 +45,18 @@ class Renderer:
 
     def conversation(self, messages: list[Any], tools: Any = None, first: int = 0) -> Rendered:
         """What the assistant says from message `first` on is taught, up to and including its end-of-turn token."""
+        return self._taught(*self._render(messages, tools, first))
+
+    def check(self, messages: list[Any], tools: Any = None, first: int = 0) -> list[str]:
+        """Raises BadRow if the template refuses the row, and else says what it loses."""
+        text, spans = self._render(messages, tools, first)
+        given = {"tools": tools, "reasoning_content": any("reasoning_content" in message for message in messages)}
+        losses = [f"the chat template leaves out {key}" for key in given if given[key] and key not in self.template]
+        if not all(self.tokenizer.pattern.search(text, *span) for span in spans):
+            losses.append("the chat template ends a turn with no special token, so the model may not learn to stop")
+        return losses
+
+    def _render(self, messages: list[Any], tools: Any, first: int) -> tuple[str, list[tuple[int, int]]]:
         if not self.template:
             raise UserError("the data holds conversations, and the model has no chat template: give --chat-template")
         if any("tool_calls" in message for message in messages) and "tool_calls" not in self.template:
@@ -62,6 +71,8 @@ class Renderer:
                 return (
                     apply(messages[:count], tokenize=False, add_generation_prompt=prompt, **options) if count else "\0"
                 )
+            except jinja2.TemplateSyntaxError as error:
+                raise UserError(f"line {error.lineno} of the chat template is not valid: {error}") from None
             except (jinja2.TemplateError, TypeError, ValueError) as error:
                 raise BadRow(f"the chat template refuses it: {error}") from None
 
@@ -77,10 +88,13 @@ class Renderer:
             if text.startswith(through):
                 end = len(through.rstrip())
             else:
-                found = self.tokenizer.pattern.search(text, max(start, text.find(said, start)) + len(said))
-                end = found.end() if found else start + len(said)
-            spans += [(start, end)] * (at >= first)
-        return self._taught(text, spans)
+                end = max(start, text.find(said, start)) + len(said)
+                found = self.tokenizer.pattern.search(text, end)
+                between = text[end : found.start()] if found else ""
+                if found and (not between.strip() or "tool_calls" in messages[at]):
+                    end = found.end()
+            spans += [(start, end)] * (at >= first and "weight" not in messages[at])
+        return text, spans
 
     def completion(self, prompt: str, completion: str) -> Rendered:
         before = self.tokenizer.leading() + self.tokenizer.protect(prompt)
@@ -91,7 +105,7 @@ class Renderer:
 class Encoder:
     """A piece's data is its sequence and the ids that its read positions must predict."""
 
-    def __init__(self, renderer: Renderer, packer: Packer, max_length: int) -> None:
+    def __init__(self, renderer: Renderer, packer: Packer, max_length: Any) -> None:
         self.renderer, self.packer, self.max_length = renderer, packer, max_length
         self.fingerprint = files.digest(renderer.fingerprint, max_length)[:16]
 
@@ -99,10 +113,7 @@ class Encoder:
         return min(len(str(row)) / 4, self.max_length)
 
     def encode(self, row: dict[str, Any]) -> list[Piece]:
-        try:
-            whole, taught = self.renderer.conversation(**row) if "messages" in row else self.renderer.completion(**row)
-        except BadRow as problem:
-            raise UserError(f"a training row: {problem}") from None
+        whole, taught = self.renderer.conversation(**row) if "messages" in row else self.renderer.completion(**row)
         ids, read = np.array(whole[: self.max_length]), np.flatnonzero(taught[1 : self.max_length])
         cut, weight = len(whole) - len(ids), len(read)
         counts = {

@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from engine.data import index, stdlib
-from engine.data.values import BadRow, as_list, as_text, first_key, shown
+from engine.data import index, sets, stdlib
+from engine.data.values import BadRow, as_list, as_number, as_text, first_key, shown
 from engine.distributed import World
 from engine.sft.chat import Renderer
 
@@ -32,12 +31,14 @@ def _message(turn: Any) -> dict[str, Any]:
         if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
             raise BadRow("only text can be trained on, and a message holds something else")
         content = "".join(as_text(part.get("text"), "a message's text", True) for part in content)
+    if (weight := 1 if turn.get("weight") is None else as_number(turn["weight"], "a message's weight")) not in (0, 1):
+        raise BadRow("a message's weight must be 0 or 1")
     calls = {key: turn[key] for key in ("tool_calls", "tool_call_id", "name", "reasoning_content") if turn.get(key)}
     return {
         "role": role,
         "content": as_text(content, "a message's content", role != "assistant" or bool(calls)),
         **calls,
-    }
+    } | ({} if weight else {"weight": 0})
 
 
 def _turns(record: dict[str, Any]) -> tuple[str, list[Any]] | None:
@@ -73,7 +74,7 @@ def convert(record: Any) -> tuple[str, dict[str, Any]]:
         messages = [_message(turn) for turn in found[1]]
         # A prompt's own assistant turns are context.
         first = len(record["prompt"]) if found[0].startswith("prompt") else 0
-        if not any(message["role"] == "assistant" for message in messages[first:]):
+        if not any(message["role"] == "assistant" and "weight" not in message for message in messages[first:]):
             raise BadRow("there is no assistant turn to learn from")
         if record.get("system") and messages[0]["role"] != "system":
             messages, first = [{"role": "system", "content": as_text(record["system"], "system")}, *messages], first + 1
@@ -90,23 +91,22 @@ def convert(record: Any) -> tuple[str, dict[str, Any]]:
     raise BadRow(f"no known format has the fields {shown(list(record))}: name them with --columns prompt=FIELD …")
 
 
-def read(sources: Sequence[str], cfg: Any, world: World, name: str, renderer: Renderer) -> index.Rows:
+def read(
+    sources: Sequence[str], cfg: Any, world: World, name: str, renderer: Renderer, split: str = "train"
+) -> index.Rows:
     def fill(builder: index.Builder) -> None:
-        checked = set()
+        builder.prose = True
 
         def take(record: Any, place: str) -> None:
             kind, row = convert(record)
-            # Templates refuse some orders of roles. Find that out now, once for each order.
-            if (order := tuple((m["role"], *m) for m in row.get("messages", ()))) and order not in checked:
-                renderer.conversation(**row)
-                checked.add(order)
+            for loss in renderer.check(**row) if "messages" in row else ():
+                builder.warn(place, loss)
             builder.recognised(place.rpartition(":")[0], kind)
             builder.add(row, place)
 
         for source in sources:
             builder.read(source, NAMES, take)
 
-    split = "train" if name == "train" else "dev"
     rows = world.host_first(lambda: index.index(sources, cfg, split, fill, renderer.fingerprint))
     rows.report(name, f"{len(rows):,} examples")
     return rows
@@ -114,11 +114,9 @@ def read(sources: Sequence[str], cfg: Any, world: World, name: str, renderer: Re
 
 def load(cfg: Any, world: World, renderer: Renderer) -> tuple[index.Rows, dict[str, index.Rows]]:
     """The training set and the dev sets; without `--train`, docstrings from the standard library."""
-    if not cfg.train:
-        default = world.host_first(lambda: stdlib.embedded(stdlib.docstrings, {"train": 160, "dev": 40}))
-        cfg = replace(cfg, train=default["train"], dev=cfg.dev or default["dev"])
-    train = read(cfg.train, cfg, world, "train", renderer)
-    dev = {name: read([path], cfg, world, name, renderer) for name, path in index.named_sets(cfg.dev).items()}
-    for name, rows in dev.items():
-        index.warn_of_overlap(train, name, rows, "examples")
-    return train, dev
+    return sets.load(
+        cfg,
+        world,
+        lambda paths, name, train: read(paths, cfg, world, name, renderer, "dev" if train else "train"),
+        lambda: stdlib.embedded(stdlib.docstrings, {"train": 160, "dev": 40}),
+    )

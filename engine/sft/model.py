@@ -65,9 +65,14 @@ class LanguageModel(nn.Module):
     def __init__(self, model: Any, encoder: Encoder) -> None:
         super().__init__()
         self.model, self.encoder, self.checked = model, encoder, False
-        if type(models.active(models.base(model).get_output_embeddings())) is not nn.Linear:
+        base = models.base(model)
+        head = models.active(base.get_output_embeddings())
+        self.head_name = next((name for name, child in base.named_children() if models.active(child) is head), "")
+        if not self.head_name:
+            raise UserError(f"--model {base.name_or_path} is no causal LM with a plain output head")
+        if type(head) is not nn.Linear:
             raise UserError("the output head must be a plain linear layer: an adapter on it can't be trained here")
-        encoder.packer.install(models.base(model))
+        encoder.packer.install(base)
 
     def collate(self, batch: batches.MicroBatch) -> dict[str, Any]:
         sequences, targets = zip(*(piece.data for piece in batch.pieces), strict=True)
@@ -91,8 +96,7 @@ class LanguageModel(nn.Module):
                 found.extend(head(hidden[read]))
             return probe.clone()
 
-        name = next(name for name, child in base.named_children() if models.active(child) is head)
-        with models.replaced(base, name, instead_of_head):
+        with models.replaced(base, self.head_name, instead_of_head):
             out = base(**tokens).logits
         if not self.checked and not torch.allclose(out, _finish(base.config, probe)):
             raise UserError(f"{type(base).__name__} changes its logits in a way that this recipe does not know")
