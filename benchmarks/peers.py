@@ -1,6 +1,5 @@
 """The other tools, set up to train on the same steps as our recipes."""
 
-import math
 import random
 import tempfile
 from typing import Any
@@ -14,6 +13,8 @@ from engine.sampler import MegaBatchSampler
 import peft
 import torch
 import transformers
+
+ONE_TILE = {"size": {"longest_edge": 512}, "do_image_splitting": False}  # for SmolVLM's processor: 64 tokens, as ours
 
 
 def in_our_order(rows: list[Any], batch_size: int, seed: int = 0) -> list[list[Any]]:
@@ -49,12 +50,6 @@ def lora_config(model: Any, seed: int = 0, outside: tuple[str, ...] = ()) -> Any
     )
 
 
-def tiles(tokens: int) -> dict[str, Any]:
-    """The settings by which SmolVLM's own processor makes one tile of so many tokens."""
-    edge = {"longest_edge": 64 * math.isqrt(tokens)}
-    return {"size": edge, "max_image_size": edge, "do_image_splitting": False, "image_seq_len": tokens}
-
-
 def padded_loop(name: str, spec: templates.Spec, steps: list[list[tuple[Any, Any, float]]], lr: float) -> None:
     """Stock transformers and PEFT: tokenise, pad, forward, backward."""
     vision, device = spec.scorer == "vision", "cuda" if CUDA else "cpu"
@@ -63,14 +58,14 @@ def padded_loop(name: str, spec: templates.Spec, steps: list[list[tuple[Any, Any
     model = peft.get_peft_model(model, lora_config(model, outside=("model.vision_model",))).to(device).train()
     encode = transformers.AutoTokenizer.from_pretrained(name, padding_side="left" if spec.template else "right")
     if vision:
-        encode = transformers.AutoProcessor.from_pretrained(name, padding_side="left", **tiles(spec.image_tokens or 64))
+        encode = transformers.AutoProcessor.from_pretrained(name, padding_side="left", **ONE_TILE)
     adamw = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr, fused=True)
     for step in steps:
         queries, docs, labels = map(list, zip(*step, strict=True))
         if spec.template:
             shown = {"images": [[pictures.load(doc["image"])] for doc in docs]} if vision else {}
             fields = ({"query": q, "document": "<image>" if vision else d} for q, d in zip(queries, docs, strict=True))
-            texts = [spec.template.format(instruction=spec.instruction, **field) for field in fields]
+            texts = [spec.template.format(instruction=spec.instruction, query_pictures="", **field) for field in fields]
             inputs = encode(text=texts, padding=True, add_special_tokens=False, return_tensors="pt", **shown)
             logits = model(**inputs.to(device), logits_to_keep=1, use_cache=False).logits[:, -1]
             scores = logits[:, spec.answers[0]] - logits[:, spec.answers[1]]
@@ -83,10 +78,10 @@ def padded_loop(name: str, spec: templates.Spec, steps: list[list[tuple[Any, Any
         adamw.zero_grad()
 
 
-def cross_encoder(name: str, chat_template: str | None = None, seed: int = 0) -> Any:
+def cross_encoder(name: str, chat_template: str | None = None, seed: int = 0, **config: Any) -> Any:
     from sentence_transformers import CrossEncoder
 
-    model = CrossEncoder(name, max_length=512, model_kwargs={"dtype": DTYPE})
+    model = CrossEncoder(name, max_length=512, model_kwargs={"dtype": DTYPE}, config_kwargs=config)
     if chat_template:
         model.processor.chat_template = chat_template
     model.add_adapter(lora_config(model.model, seed))
@@ -95,13 +90,13 @@ def cross_encoder(name: str, chat_template: str | None = None, seed: int = 0) ->
     return model
 
 
-def picture_encoder(name: str, processing: dict[str, Any], answers: tuple[int, ...]) -> Any:
+def picture_encoder(name: str, answers: tuple[int, ...]) -> Any:
     """Under the model's own chat template, which is shorter than ours: it has no instruction."""
     from sentence_transformers import CrossEncoder
     from sentence_transformers.base.modules.transformer import Transformer
     from sentence_transformers.cross_encoder.modules.logit_score import LogitScore
 
-    options = {"model_kwargs": {"dtype": DTYPE}, "processor_kwargs": processing}
+    options = {"model_kwargs": {"dtype": DTYPE}, "processor_kwargs": ONE_TILE}
     model = CrossEncoder(modules=[Transformer(name, transformer_task="any-to-any", **options), LogitScore(*answers)])
     model.add_adapter(lora_config(model.model, outside=("model.vision_model",)))
     return model

@@ -93,7 +93,9 @@ def theirs(rows: list[Any], batch_size: int, seed: int, test: Path, micro: int) 
     import sentence_transformers.cross_encoder  # noqa: F401 - imports are timed on neither side
 
     began = time.perf_counter()
-    model = peers.cross_encoder(common.MINILM, seed=seed)
+    model = peers.cross_encoder(
+        common.MINILM, None, seed, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0
+    )  # as ours
     peers.fit(model, rows, batch_size, micro, 1e-3, seed)
     seconds, found = time.perf_counter() - began, list(_read(test))
     pairs = [(group.query.text, doc.text) for group in found for doc in group.docs]
@@ -132,8 +134,9 @@ def gap_to_stock(adapter: Path, row: dict[str, Any]) -> float:
     ours, docs = Reranker(adapter, precision="fp32"), row["pos"] + row["neg"]
     base = transformers.AutoModelForImageTextToText.from_pretrained(common.SMOLVLM, dtype=torch.float32)
     model, spec = peft.PeftModel.from_pretrained(base, adapter).eval(), ours.spec
-    processor = transformers.AutoProcessor.from_pretrained(common.SMOLVLM, **peers.tiles(64))
-    text = str(spec.template).format(instruction=spec.instruction, query=row["query"], document="<image>")
+    processor = transformers.AutoProcessor.from_pretrained(common.SMOLVLM, **peers.ONE_TILE)
+    fields = {"instruction": spec.instruction, "query": row["query"], "query_pictures": "", "document": "<image>"}
+    text = str(spec.template).format(**fields)
     gaps = []
     for doc, score in zip(docs, ours.score(row["query"], docs), strict=True):
         inputs = processor(
@@ -146,9 +149,9 @@ def gap_to_stock(adapter: Path, row: dict[str, Any]) -> float:
 
 
 def emoji(cfg: Config, scratch: Path) -> list[dict[str, Any]]:
-    train, dev = (sets.emoji(cfg.data, split) for split in ("train", "dev"))
+    train, dev = (sets.emoji(cfg.data, split, min(12 * cfg.scale, 24)) for split in ("train", "dev"))
     files = ("--train", common.write_rows(scratch / "train", train), "--dev", common.write_rows(scratch / "dev", dev))
-    options = ("--batch-size", 4, "--group-size", 4, "--epochs", min(cfg.scale, 3), "--out", scratch / "run")
+    options = ("--batch-size", 4, "--group-size", 4, "--epochs", 2, "--out", scratch / "run")
     out = common.run(common.train, "lora_rerank", "--model", common.SMOLVLM, *files, *options)
     *rows, last = (
         {"step": row["step"], "nDCG@10": row["dev/nDCG@10"]} for row in tracking.read_metrics(out) if "lr" not in row

@@ -37,7 +37,7 @@ RERANKING = {
     "scifact": (MINILM, sets.scifact, 8, 4, 3),
     "yes-no": (SMOLLM, sets.trecqa, 2, 8, 4),
 }
-LR, IMAGE_TOKENS = 1e-4, 64 if CUDA else 16
+LR = 1e-4
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,8 @@ def measured(contender: Callable[..., Any], *args: Any) -> dict[str, Any]:
 
 
 def ours(recipe: str, *argv: Any) -> list[float]:
-    return [row["loss"] for row in common.history(recipe, *argv, "--lr", LR, "--precision", PRECISION)]
+    as_the_peers = ("--lr", LR, "--precision", PRECISION, "--dropout", None)
+    return [row["loss"] for row in common.history(recipe, *argv, *as_the_peers)]
 
 
 def ours_from_cold(*argv: Any) -> list[float]:
@@ -98,7 +99,7 @@ def sentence_transformers(name: str, chat: str | None, rows: list[Any], groups: 
 
 
 def sentence_transformers_with_pictures(answers: tuple[int, ...], rows: list[Any]) -> None:
-    peers.fit(peers.picture_encoder(SMOLVLM, peers.tiles(IMAGE_TOKENS), answers), rows, 2, 16, LR)
+    peers.fit(peers.picture_encoder(SMOLVLM, answers), rows, 2, 16, LR)
 
 
 def race(cfg: Config, contenders: dict[str, tuple[Any, ...]], by: str = "seconds") -> dict[str, dict[str, Any]]:
@@ -118,8 +119,8 @@ def flops(config: Any, lengths: list[int], causal: bool) -> float:
     return config.num_hidden_layers * sum(n * per_token + (6 if causal else 12) * n * n * width for n in lengths)
 
 
-def describe(name: str, *argv: str) -> tuple[Any, Any]:
-    cfg = flags.parse(lora_rerank.Config, ["--model", name, *argv])
+def describe(name: str) -> tuple[Any, Any]:
+    cfg = flags.parse(lora_rerank.Config, ["--model", name])
     source = models.fetch(cfg, distributed.alone("cpu"))
     return source, InputBuilder(
         source, templates.choose(cfg, source), Packer(source.config, True, torch.device("cpu")), 1
@@ -171,10 +172,9 @@ def reranking(cfg: Config, work: str, scratch: Path) -> list[dict[str, Any]]:
 def with_pictures(cfg: Config, scratch: Path) -> list[dict[str, Any]]:
     """Timed from the first picture, so that filling the cache counts."""
     rows = sets.emoji(cfg.data, "train", subgroups=min(cfg.scale, 20))
-    options = ("--image-tokens", str(IMAGE_TOKENS))
-    builder, steps = describe(SMOLVLM, *options)[1], pairs_by_step(rows, 2)
+    builder, steps = describe(SMOLVLM)[1], pairs_by_step(rows, 2)
     data = common.write_rows(scratch / "rows", rows)
-    argv = ("--model", SMOLVLM, "--train", data, "--batch-size", 2, "--loss", "bce", *options)
+    argv = ("--model", SMOLVLM, "--train", data, "--batch-size", 2, "--loss", "bce")
     contenders = {
         "zeroloop": (ours_from_cold, *argv),
         "sentence-transformers": (sentence_transformers_with_pictures, builder.spec.answers, rows),

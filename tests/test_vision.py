@@ -255,3 +255,13 @@ def test_pictures_as_people_have_them(tmp_path):
     for name, colour in colours.items():
         image = pictures.load(str(tmp_path / name))
         assert image.size == (4, 2) and list(image.getpixel((0, 0))) == pytest.approx(colour, abs=2), name
+
+
+def test_by_default_a_querys_picture_comes_first_and_once_and_its_words_after_the_document(model, folder):
+    reranker = Reranker(model("llava"))
+    query, *documents = ({"image": str(folder / f"{at}.png")} for at in range(3))
+    with patch.object(reranker.scorer, "forward", wraps=reranker.scorer.forward) as forward:
+        reranker.score(query | {"text": "red cat"}, documents)
+    (ids,) = forward.call_args.kwargs["tokens"]["input_ids"]
+    text = reranker.source.tokenizer.stock.decode(ids.masked_fill(ids < 0, 5)).replace("<image>" * 16, "#")
+    assert text.startswith("<|im_start|>user\n#Document: #\nQuery: red cat\n") and text.count("#") == 3

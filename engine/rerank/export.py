@@ -29,6 +29,7 @@ def chat_template(spec: templates.Spec) -> str:
     fields |= {
         "instruction": role % ("system", f" + [{json.dumps(spec.instruction, ensure_ascii=False)}]"),
         "break": "",
+        "query_pictures": "",
     }
     words = enumerate(templates.FIELD.split(spec.template or ""))
     # Literal text goes in as strings, so that none of it can be read as Jinja.

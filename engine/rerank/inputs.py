@@ -80,6 +80,8 @@ class InputBuilder:
             return [(name, self.tokenizer.text(part) if name else [part]) for name, part in framed]  # type: ignore[arg-type,list-item]
         numbered = "".join(f"\nDocument {at + 1}: {{document}}" for at in range(len(docs)))
         fields = {"query": group.query, "instruction": Item(group.instruction or self.spec.instruction)}
+        if "{query_pictures}" in template:
+            fields |= {"query": Item(group.query.text), "query_pictures": Item("", group.query.pictures)}
         runs: list[Run] = []
         text, spans, order = "", list[tuple[str, int, int]](), itertools.count()
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from engine.config import JUDGES, NOT_NEGATIVE, POSITIVE, Options, flag
+from engine.config import BELOW_ONE, JUDGES, NOT_NEGATIVE, POSITIVE, Options, flag
 from engine.errors import UserError
 from engine.lora import Lora
 from engine.rerank.evaluation import MEASURES, Metrics
@@ -18,6 +18,7 @@ LossName = Literal["softmax", "bce", "ranknet", "lambdaloss", "listnet", "listml
 
 @dataclass(frozen=True, kw_only=True)
 class Reranking(Vision, Scoring, Lora, Lookup, Options):
+    dropout: float | None = flag(0.0, "Overrides every dropout of model and adapter. None: the model's own.", BELOW_ONE)
     loss: LossName = flag("softmax", "mse, margin-mse and kl learn from a teacher's scores.")
     label_weight: float = flag(0.0, "Add this much of the softmax loss on the labels to kl.", NOT_NEGATIVE)
     temperature: float = flag(1.0, "Of kl.", POSITIVE)

@@ -15,10 +15,23 @@ from engine.models import Source
 from transformers.models.auto import modeling_auto
 
 FILE = "zeroloop.json"
-FIELD = re.compile(r"\{(instruction|query|documents?|break)\}")  # any other brace is text
+FIELD = re.compile(r"\{(instruction|query|query_pictures|documents?|break)\}")  # any other brace is text
 _INSTRUCTION = "Judge whether the document answers the query."
-_POINTWISE = "{instruction} Say yes or no.\nQuery: {query}\nDocument: {document}"
-_LISTWISE = "Which document answers the query best? Say its number.\nQuery: {query}{documents}"
+_WHICH = "Which document answers the query best? Say its number."
+# The pointwise prompt, its answers, and the listwise prompt. Text models have the query first, where a
+# group shares it. SmolVLM ranks at chance unless the query's words follow the pictures.
+_DEFAULTS = {
+    "text": (
+        "{instruction} Say yes or no.\nQuery: {query}\nDocument: {document}",
+        ("yes", "no"),
+        _WHICH + "\nQuery: {query}{documents}",
+    ),
+    "vision": (
+        "{query_pictures}Document: {document}\nQuery: {query}\n{instruction} Say yes or no.",
+        ("Yes", "No"),
+        "{query_pictures}{documents}\nQuery: {query}\n" + _WHICH,
+    ),
+}
 # Template, default instruction and answers, as each model's makers document them. At {break} they tokenise anew.
 BUILT_IN = {
     "qwen3": (
@@ -139,7 +152,7 @@ def choose(cfg: Any, source: Source, adapter_spec: dict[str, Any] | None = None,
     suits = {"template": source.is_decoder, "answers": scorer != "cross-encoder", "image_tokens": scorer == "vision"}
     for idle in (key for key in suits if getattr(cfg, key) and not suits[key]):
         raise UserError(f"{dashed(idle)} has no use with {source.name} as a {scorer} scorer")
-    words = cfg.answers
+    words, (pointwise, usual_words, listed) = cfg.answers, _DEFAULTS["vision" if scorer == "vision" else "text"]
     known = re.search("(qwen3|bge)-reranker", Path(source.name).name.lower()) if source.is_decoder else None
     if cfg.template or ((known or native != "cross-encoder") and not spec.get("template")):
         name: Any = cfg.template or (known[1] if known else None)
@@ -147,8 +160,8 @@ def choose(cfg: Any, source: Source, adapter_spec: dict[str, Any] | None = None,
             template, instruction, default_words = BUILT_IN[name]
             template = (source.tokenizer.stock.bos_token or "") * (name == "bge") + template
         else:
-            template = _template(name) if name else _as_chat(source, _POINTWISE, scorer == "vision")
-            instruction, default_words = _INSTRUCTION, ("yes", "no")
+            template = _template(name) if name else _as_chat(source, pointwise, scorer == "vision")
+            instruction, default_words = _INSTRUCTION, ("yes", "no") if name else usual_words
         spec |= {"template": template, "instruction": instruction}
         words = words or default_words
     if scorer != "cross-encoder":
@@ -157,7 +170,7 @@ def choose(cfg: Any, source: Source, adapter_spec: dict[str, Any] | None = None,
             if None in spec["answers"] or len(words) > 2 or len(set(spec["answers"])) < len(words):
                 raise UserError(f"--answers must be one or two words that are one token each, unlike {' '.join(words)}")
         if not spec.get("listwise"):
-            base = _as_chat(source, _LISTWISE, scorer == "vision")
+            base = _as_chat(source, listed, scorer == "vision")
             for listwise in (base, base + " "):  # many tokenizers keep a digit apart from the space before it
                 if None not in (numbers := tuple(_token(source, listwise, digit) for digit in "12345")):
                     spec |= {"listwise": listwise, "numbers": numbers}
