@@ -6,7 +6,7 @@ import signal
 
 from engine import flags
 from engine.checkpoint import folder, store
-from engine.distributed import free_port
+from engine.distributed import free_port, usable_cores
 from engine.errors import UserError
 from engine.search import space, trial
 from recipes import lora_rerank, tune_search
@@ -109,6 +109,7 @@ def test_a_killed_search_of_two_rank_trials_resumes_and_its_command_makes_the_wi
     options = rig.words(
         {"recipe": recipe, "space": ["lr=0.05,1e-9", "lora_rank=3"], "search": "grid", "ranks_per_trial": 2, "out": out}
     )
+    options += ["--threads", str(max(1, usable_cores() // 2))]  # so that one trial runs at a time on any machine
     hold.touch()
     with rig.process("python", SEARCH, *options, "--", *fixed, log=log) as search:
         rig.wait_for(lambda: "step 2:" in log.read_text() or search.poll() is not None)
