@@ -14,7 +14,7 @@ from pathlib import Path
 from engine import distributed, files, flags, log
 from engine.config import POSITIVE, Device, Model, flag
 from engine.errors import UserError
-from engine.rerank import Reranker, evaluation, groups, mining, reading, templates
+from engine.rerank import Reranker, evaluation, groups, mining, pool, templates
 from engine.rerank.groups import Group, Groups
 
 
@@ -36,7 +36,7 @@ def ranked(cfg: Config, world: distributed.World) -> Iterator[tuple[Group, Group
     judged = Groups(groups.read(cfg.data, replace(cfg, run=()), world, "data", "train"))
     judged.rows.refuse_overwriting(cfg.out)
     if cfg.run:
-        qrels = [reading.beir_files(source, "train")[0] for source in cfg.data]
+        qrels = [pool.beir_files(source, "train")[0] for source in cfg.data]
         runs = Groups(groups.read(qrels, cfg, world, "with the run", "dev"), depth=depth)
         runs.rows.refuse_overwriting(cfg.out)
         if len(runs) != len(judged) or not any(group.retriever for group in runs):

@@ -128,7 +128,7 @@ def test_mining_fusion_and_distillation(beir, model):
         2,
         mine | {"out": beir / "bm25", "window": (1, 4)},
         mine | {"out": beir / "windowed", "window": (3, 3), "run": beir / "run"},
-        mine | {"out": beir / "taught", "teacher": model("bert"), "margin": -99},
+        mine | {"out": beir / "taught", "teacher": model("bert", seed=1), "margin": -99},
         mine | {"out": beir / "strict", "teacher": model("bert"), "margin": 99},
         mine | {"out": beir / "lists", "top_k": 1},
         {"recipe": "score_rerank", "model": model("bert"), "data": qrels, "run": beir / "run", "fuse": 1},

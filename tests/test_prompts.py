@@ -138,7 +138,7 @@ def test_tables_that_could_be_misread(tmp_path):
         return data.read([str(path)], Options(), distributed.alone("cpu"), "set")
 
     assert read("question\tanswer\tis_duplicate\na\tb\t1\n")[0] == {"texts": ["a", "b"], "label": "1"}
-    assert read("a b\t1.1\nc d\t1.10\n").facts["classes"] == ["1.1", "1.10"]
+    assert read("a b\t1.1\nc d\t1.10\ne f\t2.0E+00\n").facts["classes"] == ["1.1", "1.10", "2"]
     for text in ("7\tsome text\t1\n", "".join(f"a spam\tmessage {at} here\n" for at in range(30))):
         with pytest.raises(UserError, match="can't tell what the columns are"):
             read(text)

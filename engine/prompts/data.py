@@ -1,6 +1,5 @@
 """Tables of one or two texts with a label or a target, and their token ids."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from engine import files, log
 from engine.batches import Piece
 from engine.data import index, sets, stdlib
-from engine.data.values import BadRow, as_id, as_text, first_key, is_number, shown
+from engine.data.values import BadRow, as_id, as_number, as_text, first_key, is_number, shown
 from engine.distributed import World
 from engine.errors import UserError
 from engine.models import Source
@@ -26,7 +25,9 @@ def _label(value: Any) -> str:
     text = as_id(str(value) if isinstance(value, bool) else value, "the label")
     if text.lower() in ("true", "false"):
         return text.lower()
-    return re.sub(r"^\+|\.0*$", "", text.replace(",", ".")) if is_number(text) else text
+    if text.isdigit() or not is_number(text):
+        return text
+    return str(int(number)) if (number := as_number(text, "the label")).is_integer() else text.replace(",", ".")
 
 
 def _convert(record: Any) -> dict[str, Any]:

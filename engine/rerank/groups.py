@@ -13,6 +13,7 @@ from engine.data.pictures import Picture
 from engine.distributed import World
 from engine.errors import UserError
 from engine.rerank import reading
+from engine.rerank.pool import Pool
 
 import numpy as np
 
@@ -133,9 +134,9 @@ def read_corpus(sources: Sequence[str], cfg: Any, world: World) -> Sequence[Any]
     """A corpus's texts, as Items by index."""
 
     def fill(builder: index.Builder) -> None:
-        reader = reading.Reader(builder)
+        pool = Pool(builder)
         for source in sources:
-            reader.read_pool("corpus", source)
+            pool.read("corpus", source)
         for (body,) in builder.db.execute("SELECT body FROM pool ORDER BY rowid"):
             text, images, name = json.loads(body)
             if images:

@@ -8,7 +8,7 @@ from typing import Any
 
 from engine import log
 from engine.errors import UserError, require
-from engine.rerank import reading
+from engine.rerank import pool
 from engine.rerank.groups import Group, Groups, Item
 
 import numpy as np
@@ -74,7 +74,7 @@ def with_known_positives(groups: Groups) -> Iterator[Group]:
 def corpus(sources: Sequence[str], cfg: Any) -> list[str]:
     return [
         *cfg.corpus,
-        *(file for source in sources for file in reading.beir_files(source, "train")[1].get("corpus", ())),
+        *(file for source in sources for file in pool.beir_files(source, "train")[1].get("corpus", ())),
     ]
 
 

@@ -1,18 +1,16 @@
-"""Drafts into indexed groups: pairs are joined by query, and ids are looked up in a corpus. All of it on disk."""
+"""Drafts into indexed groups: pairs are joined by query, and qrels with a run. All of it on disk."""
 
 import itertools
 import json
-import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
-from engine.data import pictures
 from engine.data.index import Builder, encode
-from engine.data.values import BadRow, as_id, as_number, as_text, first_key, shown
+from engine.data.values import BadRow, as_id, as_number, first_key, shown
 from engine.errors import UserError
 from engine.rerank import formats
 from engine.rerank.formats import Draft, Entry
+from engine.rerank.pool import Pool, beir_files
 
 HAS_POSITIVE, HAS_NEGATIVE, HAS_GRADES, HAS_TEACHER, HAS_PICTURE, HAS_PAIR = (1 << bit for bit in range(6))
 TOP_GRADE = 1_000_000
@@ -21,31 +19,10 @@ _THREE_COLUMNS = (
     "or query_id, positive_document_ids, negative_document_ids"
 )
 _SCHEMA = """
-    CREATE TEMP TABLE pool (kind TEXT, id TEXT, body BLOB, folder TEXT, modality TEXT, PRIMARY KEY (kind, id));
     CREATE TEMP TABLE partial (query BLOB, body BLOB, place TEXT);
     CREATE TEMP TABLE judged (query TEXT, doc TEXT, grade REAL, place TEXT, PRIMARY KEY (query, doc));
     CREATE TEMP TABLE ranked (query TEXT, doc TEXT, score REAL, place TEXT, PRIMARY KEY (query, doc));
 """
-
-
-def beir_files(source: str, split: str) -> tuple[str, dict[str, list[str]]]:
-    """The qrels that a BEIR folder, or a file in its qrels/, stands for, and its corpus and queries."""
-    path = Path(source)
-    root = path if path.is_dir() else path.absolute().parent.parent
-    found = {kind: sorted(map(str, root.glob(f"{kind}.*")))[:1] for kind in ("corpus", "queries")}
-    if (
-        not all(found.values())
-        or not (root / "qrels").is_dir()
-        or (path.is_file() and path.absolute().parent.name != "qrels")
-    ):
-        return source, {}
-    if path.is_dir():
-        wanted = {"train": "train", "dev": "dev", "score": "test"}[split]
-        if not (qrels := sorted(root.glob(f"qrels/{wanted}.*"))):
-            have = ", ".join(str(file) for file in sorted(root.glob("qrels/*")))
-            raise UserError(f"{source} has no qrels/{wanted}.tsv: name one of {have}")
-        source = str(qrels[0])
-    return source, found
 
 
 class Reader:
@@ -54,20 +31,15 @@ class Reader:
     def __init__(self, builder: Builder) -> None:
         self.builder, self.db, self.cfg = builder, builder.db, builder.cfg
         self.db.executescript(_SCHEMA)
-        self.facts = builder.facts
+        self.pool, self.facts = Pool(builder), builder.facts
         self.facts |= {"pairs": 0, "positives": 0, "top_grade": 0.0, "most_pictures": [0, ""]}
         self.facts |= {"least_grade": TOP_GRADE, "instructions": []}  # the first two that differ
-        self.pooled: set[str] = set()
-        self.instructions: dict[tuple[str, ...], str] = {}
 
     def read(self, sources: Sequence[str]) -> None:
         located = [beir_files(source, self.builder.split) for source in sources]
         for kind in ("corpus", "queries"):
             for source in (*getattr(self.cfg, kind), *(file for _, found in located for file in found.get(kind, ()))):
-                self.read_pool(kind, source)
-        if self.cfg.instructions:
-            names = {"query_modality", "cand_modality", "dataset_id", "prompt"}
-            self.builder.read(self.cfg.instructions, names, self._instruction, "instructions")
+                self.pool.read(kind, source)
         for source, _ in located:
             self._read_rows(source)
         for source in self.cfg.run:
@@ -81,47 +53,14 @@ class Reader:
             except BadRow as problem:
                 self.builder.reject(place, problem)
 
-    def read_pool(self, kind: str, source: str) -> None:
-        """A corpus or a list of queries, by id."""
-
-        def take(record: Any, place: str) -> None:
-            if isinstance(record, list):
-                if len(record) > 3:
-                    raise BadRow(
-                        f"with no header the columns are id, text, title: use --columns {kind}.id=1 {kind}.text=4"
-                    )
-                record = dict(zip(("id", "text", "title"), record, strict=False))
-            item = formats.entry(record, "the row", may_be_empty=kind == "corpus", is_query=kind == "queries")
-            if item.id is None:
-                raise BadRow(f"no id among the fields {shown(list(record))}: name it with --columns {kind}.id=FIELD")
-            row = (kind, item.id, encode(item), folder, formats.modality(record))
-            added = self.db.execute("INSERT OR IGNORE INTO pool VALUES (?, ?, ?, ?, ?)", row).rowcount
-            if not added and self._pooled(kind, item.id)[0] != row[2]:
-                raise BadRow(f"the id {item.id} is already that of another text")
-
-        folder = formats.picture_folder(source, self.cfg.image_root)
-        if os.path.abspath(source) + kind not in self.pooled:
-            self.pooled.add(os.path.abspath(source) + kind)
-            self.builder.read(source, formats.NAMES, take, kind)
-
-    def _pooled(self, kind: str, key: str | None) -> Any:
-        asked = "SELECT body, folder, modality FROM pool WHERE kind = ? AND id = ?"
-        return self.db.execute(asked, (kind, key)).fetchone()
-
-    def _instruction(self, record: Any, place: str) -> None:
-        if not isinstance(record, dict) or not {"dataset_id", "query_modality", "cand_modality"} <= set(record):
-            raise BadRow("M-BEIR's instructions have query_modality, cand_modality, dataset_id and prompt_1")
-        key = tuple(as_id(record[name], name) for name in ("dataset_id", "query_modality", "cand_modality"))
-        self.instructions[key] = as_text(record.get("prompt_1"), "prompt_1")
-
     def _name_columns(self, cells: list[Any], kind: str) -> list[str]:
         """Three ids and numbers are a ranking, MS MARCO's triples or qrels."""
-        if len(cells) != 3 or not self._pooled("queries", str(cells[0]).strip()):
+        if len(cells) != 3 or not self.pool.find("queries", str(cells[0]).strip()):
             return formats.name_columns(cells)
         last = as_id(cells[2], "the third column")
         if kind == "run":
             return ["query_id", "corpus_id", "rank" if last in ("0", "1") else "run_score"]
-        if len(last) > 1 and self._pooled("corpus", last):
+        if len(last) > 1 and self.pool.find("corpus", last):
             return ["query_id", formats.POSITIVE_IDS[0], formats.NEGATIVE_IDS[0]]
         return ["query_id", "corpus_id", "relevance"]
 
@@ -148,7 +87,7 @@ class Reader:
             self.builder.recognised(source, "MS MARCO triples" if triples else draft.format)
             if draft.warning:
                 self.builder.warn(place, draft.warning)
-            self._resolve(draft, folder)
+            self.pool.resolve(draft, folder)
             if draft.partial:
                 _check_sides(draft)
                 key = encode([draft.query, draft.instruction])
@@ -172,27 +111,6 @@ class Reader:
             before = self.db.execute(f"SELECT * FROM {table} WHERE query = ? AND doc = ?", (query, doc)).fetchone()
             if before[2] != value:
                 raise BadRow(f"query {query} and document {doc} have another value at {before[3]}")
-
-    def _resolve(self, draft: Draft, folder: str) -> None:
-        """Look ids up, and put checked pictures' digests in place of their paths."""
-
-        def resolved(item: Entry, kind: str) -> Entry:
-            home = folder
-            if item.text is None:
-                if not (found := self._pooled(kind, item.id)):
-                    raise BadRow(f"the id {item.id} is not in the {kind}: give --{kind} the file that has it")
-                item, home = Entry(*json.loads(found[0])), found[1]
-            if not item.images:
-                return item
-            return item._replace(images=tuple(pictures.add(self.builder, name, home) for name in item.images))
-
-        draft.query, draft.docs = resolved(draft.query, "queries"), [resolved(doc, "corpus") for doc in draft.docs]
-        if draft.modality and self.instructions and draft.docs:
-            modality = ",".join(["image"] * bool(draft.docs[0].images) + ["text"] * bool(draft.docs[0].text))
-            key = (str(draft.query.id).partition(":")[0], draft.modality, modality)
-            if key not in self.instructions:
-                raise BadRow(f"--instructions has none for dataset, query and candidate modality {key}")
-            draft.instruction = self.instructions[key]
 
     def _joined_pairs(self) -> Iterator[tuple[str, Draft]]:
         rows = self.db.execute(
@@ -233,15 +151,15 @@ class Reader:
             ids = list(scores if has_run else grades)
             missed = [doc for doc, grade in grades.items() if has_run and grade > 0 and doc not in scores]
             if split == "train":  # a positive teaches as much, whether the retriever found it or not
-                ids, missed, scores = ids + [doc for doc in missed if self._pooled("corpus", doc)], [], {}
+                ids, missed, scores = ids + [doc for doc in missed if self.pool.find("corpus", doc)], [], {}
             docs, labels = [Entry(None, (), doc) for doc in ids], [grades.get(doc, 0.0) for doc in ids]
             draft = Draft("qrels", Entry(None, (), query), docs, labels, retriever=list(scores.values()) or None)
             draft.missed = [grades[doc] for doc in missed]
-            draft.modality = (self._pooled("queries", query) or [None])[-1]
+            draft.modality = (self.pool.find("queries", query) or [None])[-1]
             if has_run and not self.db.execute("SELECT 1 FROM ranked WHERE query = ?", (query,)).fetchone():
                 self.builder.warn(place, "the run lacks a judged query, which counts as 0, as under trec_eval -c")
             try:
-                self._resolve(draft, "")
+                self.pool.resolve(draft, "")
             except BadRow as problem:
                 lacking = "query = ? AND doc NOT IN (SELECT id FROM pool WHERE kind = 'corpus') ORDER BY score DESC"
                 found = self.db.execute(f"SELECT place FROM ranked WHERE {lacking}", (query,)).fetchone()
