@@ -8,7 +8,7 @@ rerank: .venv/core
 	$(BIN)/deepspeed --quiet recipes/lora_rerank.py $(ARGS)
 
 test: .venv/dev
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -26,9 +26,9 @@ Work = Literal["code", "trecqa", "banking77", "scifact", "emoji", "sst2", "inten
 # Steps, queries a step, seeds, test queries, and the pairs a call at which the peer is fastest.
 RERANKING = {
     "code": (50, 16, 1, 200, 4),
-    "trecqa": (10, 16, 3, 100, 8),
+    "trecqa": (10, 16, 3, 100, 16),
     "banking77": (60, 16, 3, 200, 16),
-    "scifact": (10, 8, 1, 40, 4),
+    "scifact": (6, 8, 1, 40, 4),
 }
 # Model, its flags, the rate of PEFT's prompt tuning (our default), and the kinds.
 PROMPTS = {

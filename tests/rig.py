@@ -1,6 +1,7 @@
 """Real DeepSpeed ranks for the tests: many scenarios in one launch, each launch with a time limit and its own port."""
 
 import contextlib
+import functools
 import importlib
 import io
 import os
@@ -183,9 +184,10 @@ def process(*command, log, cwd=ROOT, **env):
     inherited = {k: v for k, v in os.environ.items() if k not in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT")}
     env = inherited | {"PATH": f"{BIN}:{os.environ['PATH']}"} | {name: str(value) for name, value in env.items()}
     with open(log, "a") as output:
-        started = subprocess.Popen(
-            list(map(str, command)), stdout=output, stderr=output, cwd=cwd, env=env, start_new_session=True
-        )
+        options = {"stdout": output, "stderr": output, "cwd": cwd, "env": env, "start_new_session": True}
+        # A shell's background job ignores SIGINT and hands that on, where a user's terminal does not.
+        hearing = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        started = subprocess.Popen(list(map(str, command)), preexec_fn=hearing, **options)
     try:
         yield started
     finally:
