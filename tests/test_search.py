@@ -3,6 +3,7 @@
 import json
 import shlex
 import signal
+import time
 
 from engine import flags
 from engine.checkpoint import folder, store
@@ -86,7 +87,7 @@ def edited_recipe(place, line):
     return path
 
 
-def survivors(marker):
+def running(marker):
     return [p for p in psutil.process_iter(["cmdline"]) if any(str(marker) in word for word in p.info["cmdline"] or ())]
 
 
@@ -119,20 +120,21 @@ def test_a_killed_search_of_two_rank_trials_resumes_and_its_command_makes_the_wi
                 or search.poll() is not None
             )
         )
-        family = psutil.Process(search.pid).children(recursive=True)
-        search.kill()
+        time.sleep(0.5)  # Ray is still copying the rest of that snapshot
         # After a SIGKILL, Ray's own two agents take a minute to notice.
-        rig.wait_for(lambda: all("Agent" in p.name() + "".join(p.cmdline()[:1]) for p in rig.alive(family)), 20)
+        family = set(psutil.Process(search.pid).children(recursive=True)) - set(running("Agent"))
+        search.kill()
+        rig.wait_for(lambda: not rig.alive(family), 40)
     with rig.process("python", SEARCH, *options, "--", *fixed, log=log) as search:
-        rig.wait_for(lambda: len(survivors(recipe)) == 3 or search.poll() is not None)  # the search, and two ranks
+        rig.wait_for(lambda: len(running(recipe)) == 3 or search.poll() is not None)  # the search, and two ranks
         family = psutil.Process(search.pid).children(recursive=True)
         search.send_signal(signal.SIGINT)
         assert search.wait(60) == 130, log.read_text()
-        rig.wait_for(lambda: not rig.alive(family), 20)
+        rig.wait_for(lambda: not rig.alive(family), 40)
     hold.unlink()
     with rig.process("python", SEARCH, *options, "--", *fixed, log=log) as search:
         assert search.wait(240) == 0, log.read_text()
-    assert "resuming the search" in log.read_text() and log.read_text().count("step 0:") == 2 and not survivors(recipe)
+    assert "resuming the search" in log.read_text() and log.read_text().count("step 0:") == 2 and not running(recipe)
     summary, best = json.loads((out / "trials.json").read_text()), store.verify(out / "best")
     assert [(row["lr"], row["steps"]) for row in summary["trials"]] == [(0.05, 4), (1e-9, 2)]  # ASHA stopped the second
     assert (best["settings"]["lr"], best["settings"]["lora_rank"]) == (0.05, 3) and best["step"] > 0
@@ -173,5 +175,5 @@ def test_optuna_on_two_nodes_with_a_trial_that_goes_on_after_a_crash_and_one_tha
     trials = json.loads((out / "trials.json").read_text())["trials"]
     assert sorted(row["state"] for row in trials) == ["failed", "finished"] and all("dev/AP" in row for row in trials)
     assert (
-        "failed: AssertionError" in log.read_text() and log.read_text().count("step 0:") == 2 and not survivors(recipe)
+        "failed: AssertionError" in log.read_text() and log.read_text().count("step 0:") == 2 and not running(recipe)
     )
