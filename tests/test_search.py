@@ -174,6 +174,4 @@ def test_optuna_on_two_nodes_with_a_trial_that_goes_on_after_a_crash_and_one_tha
             assert search.wait(240) == 0, log.read_text()
     trials = json.loads((out / "trials.json").read_text())["trials"]
     assert sorted(row["state"] for row in trials) == ["failed", "finished"] and all("dev/AP" in row for row in trials)
-    assert (
-        "failed: AssertionError" in log.read_text() and log.read_text().count("step 0:") == 2 and not running(recipe)
-    )
+    assert "failed: AssertionError" in log.read_text() and log.read_text().count("step 0:") == 2 and not running(recipe)
