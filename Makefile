@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: rerank test lint
+.PHONY: rerank test test-all lint
 
 rerank: .venv/core
 	$(BIN)/deepspeed --quiet recipes/lora_rerank.py $(ARGS)
 
 test: .venv/dev
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-all: .venv/dev
+	$(PYTEST) $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import importlib
+import importlib.util
 import io
 import os
 import signal
@@ -38,11 +38,20 @@ def words(options):
     return argv
 
 
-def call(recipe="lora_rerank", **options):
-    module = importlib.import_module(f"recipes.{recipe}")
-    return module.main(
-        module.Config(**distributed.start().on_main(lambda: vars(flags.parse(module.Config, words(options)))))
-    )
+def recipe(name):
+    """One of ours by its name, or any other by its path."""
+    if not isinstance(name, Path):
+        return importlib.import_module(f"recipes.{name}")
+    spec = importlib.util.spec_from_file_location(f"copied_{name.stem}", name)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def call(**options):
+    module = recipe(options.pop("recipe", "lora_rerank"))
+    settings = distributed.start().on_main(lambda: vars(flags.parse(module.Config, words(options))))
+    return module.main(module.Config(**settings))
 
 
 @contextlib.contextmanager
@@ -182,7 +191,8 @@ def wait_for(condition, seconds=120):
 def process(*command, log, cwd=ROOT, **env):
     """A command as a user would run it. Whatever is left of it is ended with the block."""
     inherited = {k: v for k, v in os.environ.items() if k not in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT")}
-    env = inherited | {"PATH": f"{BIN}:{os.environ['PATH']}"} | {name: str(value) for name, value in env.items()}
+    env = inherited | {"PATH": f"{BIN}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
+    env |= {name: str(value) for name, value in env.items()}
     with open(log, "a") as output:
         options = {"stdout": output, "stderr": output, "cwd": cwd, "env": env, "start_new_session": True}
         # A shell's background job ignores SIGINT and hands that on, where a user's terminal does not.
