@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.ranks import Job
-from engine import distributed, files, flags, log, tracking
+from engine import distributed, files, log
+from engine.config import flags
+from engine.log import tracking
 
 import cpuinfo
 import torch

@@ -12,8 +12,9 @@ sys.path[:0] = [str(Path(__file__).parents[1]), str(Path(__file__).parents[1] / 
 
 from benchmarks import common
 from benchmarks.ranks import Job
-from engine import distributed, files, tracking
+from engine import distributed, files
 from engine.checkpoint import folder, store
+from engine.log import tracking
 
 import tiny
 import tyro

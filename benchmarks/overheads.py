@@ -8,7 +8,7 @@ from typing import Any
 from unittest.mock import patch
 
 from benchmarks import common
-from engine import batches, freeze
+from engine import batches, optim
 from engine.rerank import training
 from recipes import lora_rerank
 
@@ -40,7 +40,7 @@ def _train(argv: Any, after_step: Any) -> list[float]:
 def stage_costs(steps: int, *argv: Any) -> tuple[list[float], int]:
     """The steps' seconds, and the most bytes of parameters that this rank held: its shards, and what was gathered."""
     held, parameters, done = [0], list[Any](), list[int]()
-    adamw, fetch = freeze.adamw, PartitionedParameterCoordinator.fetch_sub_module
+    adamw, fetch = optim.adamw, PartitionedParameterCoordinator.fetch_sub_module
 
     def remember(model: Any, *args: Any) -> Any:
         parameters.extend(model.parameters())
@@ -54,7 +54,7 @@ def stage_costs(steps: int, *argv: Any) -> tuple[list[float], int]:
         held[0] = max(held[0], (elements or sum(p.numel() for p in parameters)) * common.DTYPE.itemsize)
 
     with (
-        patch.object(freeze, "adamw", remember),
+        patch.object(optim, "adamw", remember),
         patch.object(PartitionedParameterCoordinator, "fetch_sub_module", lambda *a, **k: measure(fetch(*a, **k))),
     ):
         times = _train(argv, lambda step, _: measure(done.append(step.number)))  # type: ignore[func-returns-value]

@@ -5,8 +5,9 @@ import tempfile
 from typing import Any
 
 from benchmarks.common import CUDA, DTYPE
-from engine import distributed, lora
+from engine import distributed
 from engine.data import pictures
+from engine.models import lora
 from engine.rerank import templates
 from engine.sampler import MegaBatchSampler
 

@@ -13,8 +13,9 @@ from typing import Any, Literal, get_args
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks import common, peers, sets
-from engine import distributed, tracking
+from engine import distributed
 from engine.data import pictures
+from engine.log import tracking
 from engine.rerank import Reranker, evaluation, groups
 
 import peft

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from multiprocessing.connection import wait
 from typing import Any
 
-from engine import distributed, stopping
+from engine import distributed
+from engine.distributed import stopping
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(

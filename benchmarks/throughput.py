@@ -18,7 +18,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks import common, overheads, peers, sets
 from benchmarks.common import CUDA, DTYPE, MINILM, PRECISION, SMOLLM, SMOLVLM
-from engine import distributed, flags, models
+from engine import distributed, models
+from engine.config import flags
 from engine.data import pictures
 from engine.packing import Packer
 from engine.rerank import export, templates

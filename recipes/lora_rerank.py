@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine import batches, checkpoint, distributed, flags, freeze, lora, models, schedule
-from engine.config import flag, resolve, run_path
-from engine.ds_config import deepspeed_config
+from engine import batches, checkpoint, distributed, models, optim, schedule
+from engine.config import flag, flags, resolve, run_path
+from engine.config.ds_config import deepspeed_config
+from engine.models import lora
 from engine.packing import Packer
 from engine.rerank import evaluation, groups, losses, scorers, templates, training
 from engine.rerank.inputs import InputBuilder
@@ -65,7 +66,7 @@ def main(cfg: Config) -> Path:
     fixed = {"data": train, "base model": source, "input format": spec}
     with checkpoint.Run(cfg, world, plan, fixed, dev, extras=[spec.save]) as run:
         model = build_model(cfg, source, builder, lora.starting_adapter(run))
-        adamw = freeze.adamw(model, cfg, scorers.rates(builder, cfg))
+        adamw = optim.adamw(model, cfg, scorers.rates(builder, cfg))
         engine, optimizer, _, _ = deepspeed.initialize(
             model=model, optimizer=adamw, config=deepspeed_config(cfg, model)
         )
@@ -84,7 +85,7 @@ def main(cfg: Config) -> Path:
                 value = (loss(cfg, scores, batch, train.rows.facts["top_grade"]) * batch.weights).sum() * step.scale
                 engine.backward(value, scale_wrt_gas=False)
                 total += value.detach()
-            freeze.set_lr(optimizer, step.lr_factor)
+            optim.set_lr(optimizer, step.lr_factor)
             engine.step()
             run.log(step, total)
             evaluate_and_save()

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine import batches, checkpoint, distributed, flags, freeze, lora, models, schedule
-from engine.config import POSITIVE, Options, flag, resolve, run_path
-from engine.ds_config import deepspeed_config
+from engine import batches, checkpoint, distributed, models, optim, schedule
+from engine.config import POSITIVE, Lora, Options, flag, flags, resolve, run_path
+from engine.config.ds_config import deepspeed_config
 from engine.errors import UserError
+from engine.models import lora
 from engine.packing import Packer
 from engine.sft import chat, formats
 from engine.sft.model import LanguageModel, evaluate
@@ -21,7 +22,7 @@ from transformers import AutoModelForCausalLM
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(lora.Lora, Options):
+class Config(Lora, Options):
     """A field that you add here is a flag, is saved with the run, and is checked on resume."""
 
     model: str = flag("HuggingFaceTB/SmolLM2-135M-Instruct", "A Hugging Face name or a folder.", path=True)
@@ -51,7 +52,7 @@ def main(cfg: Config) -> Path:
     fixed = {"data": train, "base model": source, "input format": encoder}
     with checkpoint.Run(cfg, world, plan, fixed, dev, extras=[renderer.save]) as run:
         model = build_model(cfg, source, encoder, lora.starting_adapter(run))
-        adamw = freeze.adamw(model, cfg)
+        adamw = optim.adamw(model, cfg)
         engine, optimizer, _, _ = deepspeed.initialize(
             model=model, optimizer=adamw, config=deepspeed_config(cfg, model)
         )
@@ -69,7 +70,7 @@ def main(cfg: Config) -> Path:
                 loss = engine(**model.collate(batch))[0] * step.scale  # the mean over the mega-batch's taught tokens
                 engine.backward(loss, scale_wrt_gas=False)
                 total += loss.detach()
-            freeze.set_lr(optimizer, step.lr_factor)
+            optim.set_lr(optimizer, step.lr_factor)
             engine.step()
             run.log(step, total)
             evaluate_and_save()

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from engine import distributed, files, flags, log
-from engine.config import POSITIVE, Device, Model, flag
+from engine import distributed, files, log
+from engine.config import POSITIVE, Device, Model, flag, flags
 from engine.errors import UserError
 from engine.rerank import Reranker, evaluation, groups, mining, pool, templates
 from engine.rerank.groups import Group, Groups

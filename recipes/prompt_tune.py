@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine import batches, checkpoint, distributed, flags, freeze, lora, models, schedule
-from engine.config import JUDGES, POSITIVE, Options, flag, resolve, run_path
-from engine.ds_config import deepspeed_config
+from engine import batches, checkpoint, distributed, models, optim, schedule
+from engine.config import JUDGES, POSITIVE, Options, flag, flags, resolve, run_path
+from engine.config.ds_config import deepspeed_config
+from engine.models import lora
 from engine.prompts import data, evaluation, kinds
 from engine.prompts.model import Prompted
 
@@ -63,7 +64,7 @@ def main(cfg: Config) -> Path:
     fixed = {"data": train, "base model": source, "input format": encoder, "set of earlier prompts": earlier}
     with checkpoint.Run(cfg, world, plan, fixed, dev, extras=[encoder.save, earlier.save]) as run:
         model = build_model(cfg, source, encoder, earlier, lora.starting_adapter(run))
-        adamw = freeze.adamw(model, cfg, own_rates)
+        adamw = optim.adamw(model, cfg, own_rates)
         engine, optimizer, _, _ = deepspeed.initialize(
             model=model, optimizer=adamw, config=deepspeed_config(cfg, model)
         )
@@ -81,7 +82,7 @@ def main(cfg: Config) -> Path:
                 loss = engine(**model.collate(batch)) * step.scale
                 engine.backward(loss, scale_wrt_gas=False)
                 total += loss.detach()
-            freeze.set_lr(optimizer, step.lr_factor)
+            optim.set_lr(optimizer, step.lr_factor)
             engine.step()
             run.log(step, total)
             evaluate_and_save()

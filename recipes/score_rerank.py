@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine import distributed, flags, log
-from engine.config import POSITIVE, SHARE, Device, Model, flag
+from engine import distributed, log
+from engine.config import POSITIVE, SHARE, Device, Model, flag, flags
 from engine.errors import UserError
 from engine.rerank import Reranker, evaluation, groups, reading, templates, trec
 from engine.rerank.options import LIST_SIZE

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from engine import files, flags, log, schedule
+from engine import files, log, schedule
 from engine.checkpoint import folder
-from engine.config import NOT_NEGATIVE, POSITIVE, Settings, flag
+from engine.config import NOT_NEGATIVE, POSITIVE, Settings, flag, flags
 from engine.errors import UserError, require
 from engine.search import cluster, outcome, space, trial
 

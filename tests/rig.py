@@ -15,8 +15,10 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from benchmarks.ranks import Job
-from engine import checkpoint, distributed, flags, state, tracking
+from engine import checkpoint, distributed, state
+from engine.config import flags
 from engine.errors import Stopped, UserError
+from engine.log import tracking
 
 import deepspeed
 import psutil

@@ -8,7 +8,8 @@ import re
 import runpy
 import shlex
 
-from engine import cli, flags
+from engine import cli
+from engine.config import flags
 from engine.sampler import MegaBatchSampler
 
 import peft

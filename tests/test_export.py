@@ -3,8 +3,9 @@
 import shutil
 from unittest.mock import patch
 
-from engine import cli, export
+from engine import cli
 from engine.errors import UserError
+from engine.models import export
 from engine.rerank import Reranker
 
 import pytest

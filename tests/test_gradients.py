@@ -3,6 +3,7 @@
 import contextlib
 from unittest.mock import patch
 
+from engine import optim
 from engine.rerank import scorers
 
 import deepspeed
@@ -115,9 +116,9 @@ def test_a_split_group_stays_within_the_budget_and_keeps_its_dropout(model, tmp_
 
 
 def _long_scores_around_initialize(folder, stage):
-    from engine import distributed, flags, freeze, models
-    from engine.config import resolve
-    from engine.ds_config import deepspeed_config
+    from engine import distributed, models
+    from engine.config import flags, resolve
+    from engine.config.ds_config import deepspeed_config
     from recipes import lora_rerank
 
     import transformers
@@ -129,7 +130,7 @@ def _long_scores_around_initialize(folder, stage):
     source = models.fetch(cfg, world)
     cfg = resolve(cfg, source, world)
     model = models.ready(models.load(source, cfg, transformers.AutoModelForCausalLM), cfg)
-    engine = deepspeed.initialize(model=model, optimizer=freeze.adamw(model, cfg), config=deepspeed_config(cfg, model))[
+    engine = deepspeed.initialize(model=model, optimizer=optim.adamw(model, cfg), config=deepspeed_config(cfg, model))[
         0
     ]
     ids = torch.arange(250)[None]

@@ -3,9 +3,9 @@
 import functools
 
 from engine.errors import UserError
+from engine.models.text import Tokenizer
 from engine.rerank import Reranker
 from engine.rerank.groups import Group, Item
-from engine.text import Tokenizer
 
 import pytest
 import tiny

@@ -1,6 +1,6 @@
 import itertools
 
-from engine.dropout import Dropout
+from engine.packing.dropout import Dropout
 from engine.rerank import losses
 
 import pytest

@@ -5,8 +5,8 @@ import shlex
 import signal
 import time
 
-from engine import flags
 from engine.checkpoint import folder, store
+from engine.config import flags
 from engine.distributed import free_port, usable_cores
 from engine.errors import UserError
 from engine.search import space, trial

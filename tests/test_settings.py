@@ -6,10 +6,12 @@ import subprocess
 import sys
 
 from benchmarks.ranks import Job
-from engine import cli, flags, freeze, lora
-from engine.config import Options, memory_plan, run_path
-from engine.ds_config import deepspeed_config
+from engine import cli
+from engine.config import Options, flags, memory_plan, run_path
+from engine.config.ds_config import deepspeed_config
 from engine.errors import UserError, require
+from engine.models import lora
+from engine.patterns import matches
 from recipes import lora_rerank, lora_sft, prompt_tune
 
 import pytest
@@ -145,7 +147,7 @@ def test_targets():
     assert lora.find_targets(bert, ["layer.1.attention.self"]) == [
         f"bert.encoder.layer.1.attention.self.{n}" for n in ("query", "key", "value")
     ]
-    assert not freeze.matches("layer.11.query", ["layer.1"])
+    assert not matches("layer.11.query", ["layer.1"])
     with pytest.raises(UserError, match="--lora-targets q_proj matches nothing"):
         lora.find_targets(bert, ["query", "q_proj"])
 

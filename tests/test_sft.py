@@ -5,9 +5,9 @@ from engine import distributed, models
 from engine.config import Options
 from engine.data.values import BadRow
 from engine.errors import UserError
+from engine.models.text import Tokenizer
 from engine.sft import chat, formats
 from engine.sft import model as sft_model
-from engine.text import Tokenizer
 
 import pytest
 import reference

@@ -14,14 +14,15 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
-from engine import files, freeze, log, tracking, zero
+from engine import files, log, optim, zero
 from engine.batches import Step
 from engine.checkpoint import folder, store, tensors
 from engine.config import JUDGES, Options, dashed, run_path
 from engine.distributed import World
+from engine.distributed.stopping import StopRequests
 from engine.errors import Stopped, UserError, require
+from engine.log import tracking
 from engine.schedule import Plan
-from engine.stopping import StopRequests
 
 SAVE_SECONDS = 600
 MOST_SKIPS = {"fp16": 30, "other": 5}  # in a row; fp16's loss scaler finds its level by skipping
@@ -143,7 +144,7 @@ class Run:
         """Take charge of a new engine's state, load the newest checkpoint into it, and return the steps done."""
         self.engine = engine
         zero.adopt(engine)
-        self.settings["trains"] = freeze.summary(engine.module)
+        self.settings["trains"] = optim.summary(engine.module)
         log.say(self.settings["trains"])
         began = time.monotonic()
         if self.checkpoint:

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from engine import checkpoint, files, freeze, lora, models, state, zero
+from engine import checkpoint, files, models, state, zero
 from engine.checkpoint import store
 from engine.config import POSITIVE, Settings, flag
 from engine.errors import UserError
+from engine.models import lora
+from engine.patterns import matches
 
 import peft
 import torch
@@ -134,7 +136,7 @@ def attach(model: Any, cfg: Any, source: models.Source, earlier: Earlier, adapte
         model.get_input_embeddings(),
     )
     for name, module in model.named_modules():
-        if isinstance(module, nn.Embedding) and module.weight is words.weight and freeze.matches(name, saved or ()):
+        if isinstance(module, nn.Embedding) and module.weight is words.weight and matches(name, saved or ()):
             raise UserError(f"{name} can't train beside a prompt, as PEFT would not read it: use --full")
     config = peft.PromptTuningConfig(
         task_type="SEQ_2_SEQ_LM" if source.config.is_encoder_decoder else "SEQ_CLS",

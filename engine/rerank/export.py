@@ -9,7 +9,7 @@ from typing import Any
 from engine import distributed, files, models
 from engine.data import pictures
 from engine.errors import UserError
-from engine.export import Job
+from engine.models.export import Job
 from engine.rerank import evaluation, templates
 from engine.rerank.groups import Group, Item
 from engine.rerank.reranker import Reranker

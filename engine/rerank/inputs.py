@@ -10,11 +10,11 @@ from engine import log
 from engine.batches import Piece
 from engine.errors import UserError
 from engine.models import Source
+from engine.models.text import cut_longest
 from engine.packing import Packer, Tokens
 from engine.rerank import vision
 from engine.rerank.groups import Group, Groups, Item
 from engine.rerank.templates import FIELD, Spec
-from engine.text import cut_longest
 
 import numpy as np
 

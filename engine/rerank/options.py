@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from engine.config import BELOW_ONE, JUDGES, NOT_NEGATIVE, POSITIVE, Options, flag
+from engine.config import BELOW_ONE, JUDGES, NOT_NEGATIVE, POSITIVE, Lora, Options, flag
 from engine.errors import UserError
-from engine.lora import Lora
 from engine.rerank.evaluation import MEASURES, Metrics
 from engine.rerank.groups import Lookup
 from engine.rerank.losses import LOSSES

@@ -5,11 +5,12 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from engine import distributed, log, lora, models
+from engine import distributed, log, models
 from engine.config import Device, Model, Options, choose_precision
 from engine.data import pictures
 from engine.data.values import BadRow
 from engine.errors import UserError
+from engine.models import lora
 from engine.packing import Packer
 from engine.rerank import evaluation, formats, scorers, templates
 from engine.rerank.groups import Group, Item

@@ -9,8 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from engine import flags
-from engine.config import Options, dashed
+from engine.config import Options, dashed, flags
 from engine.errors import UserError
 from engine.search.trial import as_argv
 

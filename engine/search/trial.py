@@ -17,7 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine import files, schedule, tracking
+from engine import files, schedule
+from engine.log import tracking
 
 
 def as_argv(settings: dict[str, Any]) -> list[str]:

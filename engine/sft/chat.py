@@ -8,8 +8,8 @@ from engine import files, log
 from engine.batches import Piece
 from engine.data.values import BadRow
 from engine.errors import UserError
+from engine.models.text import Tokenizer
 from engine.packing import Packer, Tokens
-from engine.text import Tokenizer
 
 import jinja2
 import numpy as np

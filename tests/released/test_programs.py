@@ -5,7 +5,7 @@ import runpy
 import subprocess
 from pathlib import Path
 
-from engine import flags
+from engine.config import flags
 from released import runs, stored_runs
 
 import peft

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from engine import distributed, log, lora, models
+from engine import distributed, log, models
 from engine.checkpoint import store
 from engine.config import DTYPES, Options
 from engine.errors import UserError
+from engine.models import lora
 
 import peft
 import torch

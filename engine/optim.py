@@ -1,41 +1,16 @@
-"""What trains, and at which rate."""
+"""Parameter groups and their rates."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Mapping
 from typing import Any
 
 from engine import zero
 from engine.errors import UserError
+from engine.patterns import matches
 
 import torch
 from torch import nn
-
-
-def matches(name: str, patterns: Iterable[str]) -> bool:
-    """Whether a pattern covers whole dotted parts of the name: `layer.1` is not `layer.11`, and `*_proj` is a glob."""
-    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
-
-
-def select(names: Iterable[str], patterns: Sequence[str], flag: str) -> list[str]:
-    """The names that match. A pattern that matches none is an error."""
-    names = list(names)
-    for pattern in patterns:
-        if not any(matches(name, [pattern]) for name in names):
-            parts = Counter(part for name in names for part in name.split(".") if not part.isdigit())
-            raise UserError(f"{flag} {pattern} matches nothing; names are made of {', '.join(list(parts)[:24])}")
-    return [name for name in names if matches(name, patterns)]
-
-
-def keep_hot(model: nn.Module, patterns: Sequence[str]) -> None:
-    """Freeze all but what matches."""
-    if patterns:
-        trainable = [(name, p) for name, p in model.named_parameters(remove_duplicate=False) if p.requires_grad]
-        hot = set(select((name for name, _ in trainable), patterns, "--hot-modules"))
-        kept = {id(p) for name, p in trainable if name in hot}
-        for _, parameter in trainable:
-            parameter.requires_grad_(id(parameter) in kept)
 
 
 def summary(model: nn.Module) -> str:

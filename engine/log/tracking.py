@@ -6,8 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from engine import files, log
+from engine import files
 from engine.errors import require
+from engine.log import screen
 
 METRICS = "metrics.jsonl"
 CLIENTS = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
@@ -20,7 +21,7 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
         try:
             rows.append({"step": (row := json.loads(line.strip(b"\0")))["step"], **row})
         except (ValueError, KeyError, TypeError):
-            log.warn(f"{path}:{number} is damaged, and is passed over")
+            screen.warn(f"{path}:{number} is damaged, and is passed over")
     return rows
 
 
@@ -68,7 +69,7 @@ class Tracker:
             return call(*args)
         except Exception as error:  # a tracker's failure never ends training
             self.clients.pop(name, None)
-            log.warn(f"{name} failed and is switched off: {error}")
+            screen.warn(f"{name} failed and is switched off: {error}")
 
     def write(self, step: int, values: dict[str, Any]) -> None:
         finite = {key: value for key, value in values.items() if math.isfinite(value)}

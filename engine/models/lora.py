@@ -1,15 +1,16 @@
 """Adapters: LoRA's targets, its fused layer, and strict loading of anyone's PEFT adapter."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from engine import freeze, models, state, zero
+from engine import models, state, zero
 from engine.checkpoint import store
-from engine.config import POSITIVE, Options, Settings, flag
+from engine.config import Options
+from engine.config.model import read_peft_config
 from engine.distributed import seed_everything
 from engine.errors import UserError
+from engine.patterns import matches, select
 
 import peft
 import torch
@@ -18,26 +19,6 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 Adapter = tuple[Any, dict[str, Tensor]]  # a PEFT config, and the tensors of its file
-
-
-@dataclass(frozen=True, kw_only=True)
-class Lora(Settings):
-    lora_rank: int = flag(16, "The adapter's rank.", POSITIVE)
-    lora_alpha: float | None = flag(None, "Its scale times its rank. None: twice the rank.", POSITIVE)
-    lora_targets: tuple[str, ...] = flag((), "Adapt only the linear layers under these names or patterns.")
-    lora_bias: Literal["none", "all", "lora_only"] = flag("none", "The biases that train too.")
-    lora_dora: bool = flag(False, "Use DoRA.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if getattr(self, "full", False) and (self.lora_targets or self.lora_dora or self.lora_bias != "none"):
-            raise UserError("--full trains no adapter: leave out the --lora flags; --hot-modules chooses what trains")
-
-    def resolved(self) -> dict[str, Any]:
-        return super().resolved() | {"lora_alpha": self.lora_alpha or 2.0 * self.lora_rank}
-
-    def experiment(self) -> str:
-        return "full" if getattr(self, "full", False) else f"lora-r{self.lora_rank}"
 
 
 class _Fused(torch.autograd.Function):
@@ -81,7 +62,7 @@ def find_targets(model: Any, patterns: Sequence[str] = (), outside: Sequence[str
     excluded = tuple(f"{name}." for name in (*models.heads(model), *outside))
     linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)]
     names = [name for name in linear if not f"{name}.".startswith(excluded)]
-    return freeze.select(names, patterns, "--lora-targets") if patterns else names
+    return select(names, patterns, "--lora-targets") if patterns else names
 
 
 def whole_modules(model: Any, cfg: Options, parts: Sequence[str] = ()) -> list[str]:
@@ -90,25 +71,10 @@ def whole_modules(model: Any, cfg: Options, parts: Sequence[str] = ()) -> list[s
     names: list[str] = []
     for name, module in model.named_modules():
         own = [f"{name}.{key}" for key, _ in module.named_parameters(recurse=False)]
-        hot = any(freeze.matches(key, [*cfg.hot_modules, *parts, *model.new_modules]) for key in own)
+        hot = any(matches(key, [*cfg.hot_modules, *parts, *model.new_modules]) for key in own)
         if name and (name in head or hot) and not name.startswith(tuple(f"{outer}." for outer in names)):
             names.append(name)
     return names
-
-
-def _config(folder: Path) -> Any:
-    try:
-        return peft.PeftConfig.from_pretrained(str(folder))
-    except (ValueError, TypeError, KeyError) as error:
-        raise UserError(f"{folder / 'adapter_config.json'} is no config of PEFT's: {error}") from None
-
-
-def settings(folder: Path) -> dict[str, Any]:
-    """The flags that a LoRA adapter decides; {} where the folder holds none."""
-    if not (folder / "adapter_config.json").is_file() or (config := _config(folder)).peft_type != "LORA":
-        return {}
-    own = {"rank": config.r, "alpha": config.lora_alpha, "bias": config.bias, "dora": config.use_dora, "targets": ()}
-    return {f"lora_{name}": value for name, value in own.items()}
 
 
 def read_adapter(folder: Path) -> Adapter:
@@ -117,7 +83,7 @@ def read_adapter(folder: Path) -> Adapter:
     if (folder / store.MANIFEST).exists():
         store.verify(folder)
     store.open_tensors(folder, store.ADAPTER)  # a clear error for a file that is cut short
-    return _config(folder), load_file(folder / store.ADAPTER)
+    return read_peft_config(folder), load_file(folder / store.ADAPTER)
 
 
 def starting_adapter(run: Any) -> Adapter | None:
@@ -191,7 +157,7 @@ def attach(
         config = adapter[0]
         if config.is_prompt_learning:
             raise UserError("this recipe takes no prompt adapter")
-        for name in (name for name in whole if not freeze.matches(name, config.modules_to_save or ())):
+        for name in (name for name in whole if not matches(name, config.modules_to_save or ())):
             raise UserError(f"the adapter of --init-from does not hold {name}, so that can't train fully")
     else:
         saved = whole_modules(model, cfg, whole)

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from engine import log, zero
-from engine.config import Options, dashed
+from engine.config.options import Options
+from engine.config.settings import dashed
 from engine.errors import UserError
 
 from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError

@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from engine import tracking
 from engine.errors import UserError, require
+from engine.log import tracking
 
 import numpy as np
 

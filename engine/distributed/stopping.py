@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
-from engine.distributed import World, start
+from engine.distributed.startup import World, start
 from engine.errors import BAD_INPUT, STOPPED, Stopped, UserError
 
 import psutil

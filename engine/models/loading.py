@@ -11,13 +11,16 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from engine import dropout, files, freeze, zero
+from engine import files, zero
 from engine.checkpoint import store
 from engine.config import DTYPES, Model, Options
+from engine.config.ds_config import deepspeed_config
 from engine.distributed import World, seed_everything
-from engine.ds_config import deepspeed_config
 from engine.errors import UserError
-from engine.text import Tokenizer
+from engine.models import freeze
+from engine.models.text import Tokenizer
+from engine.packing import dropout, first_position
+from engine.patterns import matches
 
 import torch
 import transformers
@@ -64,11 +67,6 @@ class Source:
     def copy_tokenizer(self, target: Path) -> None:
         for path in _matching(self.folder, *_TOKENIZER, "*.py"):
             shutil.copyfile(path, target / path.name)
-
-
-def first_position(config: Any) -> int:
-    """The RoBERTa family counts positions from after its padding id."""
-    return config.pad_token_id + 1 if re.search("roberta|camembert|mpnet", config.model_type) else 0
 
 
 def _matching(folder: Path, *patterns: str) -> list[Path]:
@@ -153,7 +151,7 @@ def load(source: Source, cfg: Options, auto_class: Any, labels: Sequence[str] = 
         raise UserError(f"--model {source.name}: its weights do not have the sizes that its config gives") from None
     model.name_or_path = source.name
     new = sorted(report["missing_keys"])
-    if lacking := [name for name in new if not freeze.matches(name, [*heads(model), "pooler"]) or "lm_head" in name]:
+    if lacking := [name for name in new if not matches(name, [*heads(model), "pooler"]) or "lm_head" in name]:
         raise UserError(f"--model {source.name} has no weights for {lacking[0]}, which {type(model).__name__} needs")
     if labels:
         name, last = last_layer(model)

@@ -6,7 +6,7 @@ Every other layer sees only real tokens. Here, sequences of like length are gath
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine.dropout import keep_mask
+from engine.packing.dropout import keep_mask
 
 import numpy as np
 import torch

@@ -5,9 +5,10 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from engine import log, tracking
+from engine import log
 from engine.checkpoint import folder, store
 from engine.errors import UserError
+from engine.log import tracking
 
 import torch
 

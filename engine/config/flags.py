@@ -11,9 +11,13 @@ from dataclasses import field, fields, make_dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from engine import ds_config, lora, schedule, stopping
+from engine import schedule
 from engine.checkpoint import folder, store
-from engine.config import Options, dashed, run_path
+from engine.config import ds_config
+from engine.config.model import adapter_flags
+from engine.config.options import Options, run_path
+from engine.config.settings import dashed
+from engine.distributed import stopping
 from engine.errors import UserError
 
 import tyro
@@ -96,7 +100,7 @@ def parse(config: type[T], argv: Sequence[str], description: str | None = None) 
     if chosen.get("ds_config"):
         chosen = _without_rivals(ds_config.read(chosen["ds_config"])[0], chosen) | chosen
     if chosen.get("init_from"):
-        theirs = {name: value for name, value in lora.settings(Path(chosen["init_from"])).items() if name in names}
+        theirs = {name: value for name, value in adapter_flags(Path(chosen["init_from"])).items() if name in names}
         for name in (name for name in theirs if chosen.get(name, theirs[name]) != theirs[name]):
             raise UserError(f"--init-from keeps the adapter's own config: leave out {dashed(name)}")
         chosen |= theirs

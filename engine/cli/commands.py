@@ -25,7 +25,7 @@ def _copy(recipe: str, out: Path | None) -> None:
 
 
 def _inspect(path: Path) -> None:
-    from engine.checkpoint.inspect import inspect
+    from engine.cli.inspect import inspect
 
     problems = inspect(path)
     print("\n".join(f"problem: {problem}" for problem in problems) or "no problems")
@@ -34,7 +34,8 @@ def _inspect(path: Path) -> None:
 
 
 def _export(checkpoint: Path, out: Path, precision: str, classifier: bool, **settings: Any) -> None:
-    from engine import distributed, export
+    from engine import distributed
+    from engine.models import export
     from engine.rerank import export as reranking
 
     distributed.quiet()
@@ -52,7 +53,7 @@ def _export(checkpoint: Path, out: Path, precision: str, classifier: bool, **set
 
 
 def _plot(runs: list[Path], out: Path) -> None:
-    from engine.plot import plot
+    from engine.cli.plot import plot
 
     plot(runs, out)
     print(f"wrote {out}")

@@ -5,11 +5,13 @@ pooler and head work unchanged, and its last layer skips the rest.
 """
 
 import functools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from engine import attention, log, models
+from engine import log
+from engine.packing import attention
 
 import numpy as np
 import torch
@@ -40,6 +42,11 @@ class Tokens:
     read: np.ndarray  # the positions whose output is wanted
     types: np.ndarray | None = None
     positions: np.ndarray | None = None  # [axes, length], where they aren't 0, 1, 2, …
+
+
+def first_position(config: Any) -> int:
+    """The RoBERTa family counts positions from after its padding id."""
+    return config.pad_token_id + 1 if re.search("roberta|camembert|mpnet", config.model_type) else 0
 
 
 def shared_prefix(a: np.ndarray, b: np.ndarray) -> int:
@@ -94,7 +101,7 @@ class Packer:
 
     def collate(self, sequences: Sequence[Tokens]) -> tuple[dict[str, Any], tuple[Tensor, Tensor]]:
         """The model's inputs, and the index into its hidden states of the positions that are read, in order."""
-        first, rows = models.first_position(self.config), np.arange(sum(len(s.read) for s in sequences))
+        first, rows = first_position(self.config), np.arange(sum(len(s.read) for s in sequences))
         arrays = {"input_ids": [sequence.ids for sequence in sequences]}
         if sequences[0].types is not None:
             arrays["token_type_ids"] = [np.asarray(sequence.types) for sequence in sequences]

@@ -1,0 +1,5 @@
+"""The `zeroloop` command."""
+
+from engine.cli.commands import main
+
+__all__ = ["main"]

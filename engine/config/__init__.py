@@ -1,0 +1,49 @@
+"""Shared flags, the command line, DeepSpeed's config and the memory plan."""
+
+from engine.config.data import Data, Reading
+from engine.config.defaults import choose_precision, resolve
+from engine.config.device import Device, Sharding
+from engine.config.memory import memory_plan
+from engine.config.model import Lora, Model
+from engine.config.options import Options, OptionsT, Output, Training, run_path
+from engine.config.settings import (
+    BELOW_ONE,
+    DTYPES,
+    JUDGES,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SEED,
+    SHARE,
+    Rule,
+    Settings,
+    dashed,
+    flag,
+)
+
+__all__ = [
+    "BELOW_ONE",
+    "DTYPES",
+    "Data",
+    "Device",
+    "JUDGES",
+    "Lora",
+    "Model",
+    "NOT_NEGATIVE",
+    "Options",
+    "OptionsT",
+    "Output",
+    "POSITIVE",
+    "Reading",
+    "Rule",
+    "SEED",
+    "SHARE",
+    "Settings",
+    "Sharding",
+    "Training",
+    "choose_precision",
+    "dashed",
+    "flag",
+    "memory_plan",
+    "resolve",
+    "run_path",
+]

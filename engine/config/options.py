@@ -1,0 +1,75 @@
+"""The flags of training and of the run folder, and `Options`, which joins all that every training recipe has."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from engine import schedule
+from engine.config.data import Data, Reading
+from engine.config.device import Device, Sharding
+from engine.config.model import Model
+from engine.config.settings import BELOW_ONE, JUDGES, NOT_NEGATIVE, POSITIVE, SEED, SHARE, Settings, flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training(Settings):
+    epochs: float | None = flag(None, "Passes over the data. None: 1.", POSITIVE)
+    max_steps: int | None = flag(None, "Optimizer steps; wins over --epochs.", POSITIVE)
+    batch_size: int = flag(16, "Examples per optimizer step, over all ranks.", POSITIVE)
+    lr: float | None = flag(None, "Peak learning rate. None: by the model's size.", POSITIVE)
+    schedule: Literal["constant", "linear", "cosine"] = flag("linear", "The rate's course after the warm-up.")
+    warmup_ratio: float | None = flag(None, "Share of the steps that warm up. None: 0.1.", SHARE)
+    warmup_steps: int | None = flag(None, "Steps that warm up; wins over --warmup-ratio.", NOT_NEGATIVE)
+    weight_decay: float = flag(0.0, "AdamW's decay, on matrices only.", NOT_NEGATIVE)
+    betas: tuple[float, float] = flag((0.9, 0.999), "AdamW's.", (lambda b: all(0 <= x < 1 for x in b), "in [0, 1)"))
+    eps: float = flag(1e-8, "AdamW's.", POSITIVE)
+    clip: float = flag(1.0, "Greatest gradient norm; 0 for no clipping.", NOT_NEGATIVE)
+    dropout: float | None = flag(None, "Overrides every dropout of the model and the adapter.", BELOW_ONE)
+    seed: int = flag(0, "Fixes the order, the sampling, new weights and dropout.", SEED)
+    full: bool = flag(False, "Train all weights instead of an adapter.")
+    hot_modules: tuple[str, ...] = flag((), "Freeze all but the modules that match these patterns.")
+
+    def resolved(self) -> dict[str, Any]:
+        return super().resolved() | schedule.defaults(vars(self))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output(Settings):
+    out: str | None = flag(None, "The run folder; a run there is resumed. None: named under runs/.", free=True)
+    prefix: str = flag("", "Starts the project's name.", free=True)
+    suffix: str = flag("", "Ends the experiment's name.", free=True)
+    eval_every: int | None = flag(None, "Steps between evaluations. None: each epoch.", POSITIVE, free=True)
+    save_every: int | None = flag(
+        None, "Steps between checkpoints. None: at each evaluation and every 10 minutes.", POSITIVE, free=True
+    )
+    keep: int = flag(2, "Newest checkpoints kept, besides the best; 0 keeps all.", NOT_NEGATIVE, free=True)
+    best_metric: str | None = flag(None, "The key that picks best/. None: the first one logged.", free=JUDGES)
+    best_direction: Literal["auto", "max", "min"] = flag("auto", "auto: min for a loss, else max.", free=JUDGES)
+    log: tuple[Literal["tensorboard", "wandb"], ...] = flag((), "Trackers, besides metrics.jsonl.", free=True)
+    max_minutes: float | None = flag(None, "Save and stop before this much time has passed.", POSITIVE, free=True)
+    resume_from: str | None = flag(None, "Start a new run from a checkpoint's weights and optimizer.", path=True)
+    init_from: str | None = flag(None, "Start a new run from any PEFT adapter's weights.", path=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Output, Sharding, Device, Training, Reading, Data, Model):
+    """The flags of every training recipe."""
+
+    def experiment(self) -> str:
+        """This run's name within its project."""
+        return "full" if self.full else "adapter"
+
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+
+
+def run_path(cfg: Options) -> Path:
+    """`--out`, or runs/PROJECT/EXPERIMENT named from the settings."""
+    if cfg.out:
+        return Path(cfg.out)
+    data = Path(cfg.train[0] if cfg.train else "embedded").absolute()
+    parts = [part.split(".")[0] for part in reversed(data.parts)]
+    dataset = next(part for part in parts if part not in ("train", "qrels"))
+    names = (cfg.prefix, Path(cfg.model).absolute().name, dataset), (cfg.experiment(), cfg.suffix)
+    return Path("runs", *(re.sub(r"[^\w.+-]+|^\.", "_", "-".join(filter(None, name))) for name in names))

@@ -1,0 +1,6 @@
+"""What people see: the screen, metrics.jsonl and the trackers."""
+
+from engine.log.scores import HigherIsBetter, LowerIsBetter
+from engine.log.screen import Progress, is_main, records, say, table, warn, warn_once
+
+__all__ = ["HigherIsBetter", "LowerIsBetter", "Progress", "is_main", "records", "say", "table", "warn", "warn_once"]
