@@ -8,7 +8,7 @@ from engine import models, state, zero
 from engine.checkpoint import store
 from engine.config import Options
 from engine.config.model import read_peft_config
-from engine.distributed import seed_everything
+from engine.distributed import World, seed_everything
 from engine.errors import UserError
 from engine.patterns import matches, select
 
@@ -86,10 +86,15 @@ def read_adapter(folder: Path) -> Adapter:
     return read_peft_config(folder), load_file(folder / store.ADAPTER)
 
 
-def starting_adapter(run: Any) -> Adapter | None:
-    """Collective. The adapter that a run builds its model from: that of `--init-from`, or its own on resume."""
-    folder = run.cfg.init_from and (run.checkpoint or Path(run.cfg.init_from))
-    return run.world.on_main(lambda: read_adapter(folder) if folder else None)
+def starting_adapter_of(init_from: str | None, newest: Path | None, world: World) -> Adapter | None:
+    """Collective. The adapter that a run builds its model from, or None where it makes a new one.
+
+    That is the one in `init_from`. On a resume it is the run's own `newest` checkpoint, as `init_from` may be gone.
+    """
+    if not init_from:
+        return None
+    folder = newest or Path(init_from)
+    return world.on_main(lambda: read_adapter(folder))
 
 
 def base_and_adapter(model: str | Path, base: str | None = None) -> tuple[str, Adapter | None]:
