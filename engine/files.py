@@ -6,7 +6,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,7 @@ def cached_digest(path: Path) -> str:
 
 
 def sync(path: Path) -> None:
+    """Have a file, or a folder's list of names, reach the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -56,15 +57,55 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` once the block has succeeded."""
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+def replacing(path: str | Path, folder: bool = False) -> Iterator[Path]:
+    """Yield an empty scratch file, or `folder`, that takes the place of `path` once the block has succeeded.
+
+    So `path` appears whole or not at all. A symlink is written through, and missing parents are made. New files get
+    the user's umask whoever wrote them, and a replaced file keeps its mode. A folder replaces only an empty one.
+    """
+    if not folder and _is_stream(Path(path)):
+        yield Path(path)
+        return
+    target = Path(os.path.realpath(path))
+    _check_replaceable(path, target, folder)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f".{target.name[:40]}.{uuid.uuid4().hex}.tmp")
     try:
+        if folder:
+            scratch.mkdir()
+        else:
+            scratch.touch()
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    try:
+        mode = (target if target.is_file() else scratch).stat().st_mode & 0o666
         yield scratch
-        sync(scratch)
-        scratch.replace(path)
+        for written in (*scratch.rglob("*"), scratch):
+            if written.is_file() and not written.is_symlink():
+                with suppress(PermissionError):  # some file systems have no modes
+                    written.chmod(mode)
+            sync(written)
+        _check_replaceable(path, target, folder)  # another process may have been there since
+        scratch.replace(target)
     finally:
-        scratch.unlink(missing_ok=True)
+        if folder:
+            shutil.rmtree(scratch, ignore_errors=True)
+        else:
+            scratch.unlink(missing_ok=True)
+
+
+def _is_stream(path: Path) -> bool:
+    """Whether it is a pipe or a device, such as /dev/stdout, which is written to and never replaced."""
+    return path.is_fifo() or path.is_char_device()
+
+
+def _check_replaceable(named: str | Path, target: Path, folder: bool) -> None:
+    if not folder and target.is_dir():
+        raise UserError(f"{named} is a folder: name a file")
+    if folder and target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{named} is not an empty folder")
+    if folder and (os.path.ismount(target) or target == Path.cwd()):
+        raise UserError(f"{named} is a mount point or the current folder: name a new folder inside it")
 
 
 def read_text(path: str | Path, flag: str) -> str:

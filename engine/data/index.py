@@ -22,7 +22,7 @@ SHOWN = 20  # bad rows that one message lists
 _SCHEMA = """
     PRAGMA page_size = 32768; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
     CREATE TABLE rows (body BLOB, place TEXT);
-    CREATE TABLE meta (facts TEXT, tags BLOB, keys BLOB);
+    CREATE TABLE meta (facts TEXT, tags BLOB, keys BLOB, files BLOB);
     CREATE TABLE watched (path TEXT PRIMARY KEY, stamp TEXT);
     CREATE TABLE skipped (problem TEXT);
     CREATE TABLE pictures (digest TEXT PRIMARY KEY, path TEXT, width INT, height INT);
@@ -45,6 +45,8 @@ class Builder:
         self.problems: list[str] = []
         self.prose = False  # whether a .txt file with no header holds one text a line
         self.tags, self.keys, self.hash = array("B"), array("q"), hashlib.sha256()
+        self.files = array("i")
+        self.positions: dict[str, int] = {}  # of each source among the sources
         self.mapped: set[str] = set()  # the entries of --columns that some file has had
 
     def watch(self, path: Any) -> None:
@@ -105,6 +107,7 @@ class Builder:
         self.db.execute("INSERT INTO rows VALUES (?, ?)", (body, place))
         self.hash.update(body)
         self.tags.append(tags)
+        self.files.append(self.positions.get(place.rpartition(":")[0], 0))
         self.keys.frombytes(hashlib.blake2b(body if key is None else encode(key), digest_size=8).digest())
 
 
@@ -114,12 +117,13 @@ class Rows(Sequence[Any]):
     def __init__(self, path: Path) -> None:
         self.path = path
         self.db = sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True, check_same_thread=False)
-        facts, tags, keys = self.db.execute("SELECT * FROM meta").fetchone()
+        facts, tags, keys, positions = self.db.execute("SELECT * FROM meta").fetchone()
         self.facts, self.tags, self.keys = (
             json.loads(facts),
             np.frombuffer(tags, np.uint8),
             np.frombuffer(keys, np.int64),
         )
+        self.files = np.frombuffer(positions, np.int32)  # for each row, its source's position in --train
         self.fingerprint: str = self.facts["fingerprint"]
 
     def __len__(self) -> int:
@@ -171,7 +175,9 @@ def index(sources: Sequence[str], cfg: Any, split: str, fill: Callable[[Builder]
     if not _is_current(path):
         with files.replacing(path) as scratch, closing(sqlite3.connect(scratch)) as db:
             db.executescript(_SCHEMA)
-            fill(builder := Builder(db, cfg, split))
+            builder = Builder(db, cfg, split)
+            builder.positions = {source: at for at, source in enumerate(sources)}
+            fill(builder)
             for entry in (entry for entry in cfg.columns if entry not in builder.mapped and split != "dev"):
                 raise UserError(f"--columns {entry}: {', '.join(sources)} has no field {entry.partition('=')[2]!r}")
             builder.fail()
@@ -181,7 +187,8 @@ def index(sources: Sequence[str], cfg: Any, split: str, fill: Callable[[Builder]
                     f"{', '.join(sources)}: no rows" + (f" are left; the first: {first[0]}" if first else "")
                 )
             facts = builder.facts | {"fingerprint": f"{len(builder.tags)} rows {builder.hash.hexdigest()[:16]}"}
-            db.execute("INSERT INTO meta VALUES (?, ?, ?)", (json.dumps(facts), builder.tags, builder.keys))
+            meta = (json.dumps(facts), builder.tags, builder.keys, builder.files)
+            db.execute("INSERT INTO meta VALUES (?, ?, ?, ?)", meta)
             db.commit()
     return Rows(path)
 

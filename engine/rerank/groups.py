@@ -85,6 +85,7 @@ class Groups(Sequence[Group]):
         self.fingerprint = rows.fingerprint + (
             f" {files.digest(len(self), depth)[:8]}" if depth or chosen is not None else ""
         )
+        self.files = rows.files[self.chosen]  # for each group, its source's position in --train
         self.is_text_only = rows.tags[self.chosen] & reading.HAS_PICTURE == 0
 
     @property

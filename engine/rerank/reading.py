@@ -37,6 +37,7 @@ class Reader:
 
     def read(self, sources: Sequence[str]) -> None:
         located = [beir_files(source, self.builder.split) for source in sources]
+        self.builder.positions |= {source: at for at, (source, _) in enumerate(located)}
         for kind in ("corpus", "queries"):
             for source in (*getattr(self.cfg, kind), *(file for _, found in located for file in found.get(kind, ()))):
                 self.pool.read(kind, source)
