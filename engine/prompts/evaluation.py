@@ -11,6 +11,7 @@ from typing import Any
 from engine import batches
 from engine.distributed import World
 from engine.errors import UserError
+from engine.log import HigherIsBetter, LowerIsBetter
 
 Metric = Callable[[Sequence[str], Sequence[str]], Any]  # (predictions, references) to a number, or a dict of them
 
@@ -72,5 +73,8 @@ def evaluate(engine: Any, dev: Mapping[str, Sequence[Any]], cfg: Any, world: Wor
         for metric in cfg.metrics or (("accuracy", "f1", "mcc") if encoder.classes else ("exact_match",)):
             result = find(metric)(predictions, references)
             named = result if isinstance(result, Mapping) else {metric.rpartition(":")[2]: result}
-            values |= {f"{name}/{key}": float(value) for key, value in named.items()}
+            for key, value in named.items():
+                if metric in METRICS:
+                    value = HigherIsBetter(value)
+                values[f"{name}/{key}"] = value if isinstance(value, HigherIsBetter | LowerIsBetter) else float(value)
     return values

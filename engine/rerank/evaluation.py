@@ -125,5 +125,5 @@ def evaluate(engine: Any, dev: Mapping[str, Sequence[Group]], cfg: Any, world: W
             metrics.add(group, scores)
         if not metrics.counts["queries"]:
             raise UserError(f"--dev {name}: no query has a positive")
-        values |= {f"{name}/{key}": value for key, value in metrics.result(name).items()}
+        values |= {f"{name}/{key}": log.HigherIsBetter(value) for key, value in metrics.result(name).items()}
     return values
