@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from engine import log
 from engine.packing import attention
+from engine.packing.transfer import to_device
 
 import numpy as np
 import torch
@@ -97,7 +98,7 @@ class Packer:
         return list(zip(starts, [*starts[1:], len(sequences)], strict=True))
 
     def tensor(self, array: Any) -> Tensor:
-        return torch.as_tensor(np.asarray(array)).to(self.device, non_blocking=True)
+        return to_device([np.asarray(array)], self.device)[0]
 
     def collate(self, sequences: Sequence[Tokens]) -> tuple[dict[str, Any], tuple[Tensor, Tensor]]:
         """The model's inputs, and the index into its hidden states of the positions that are read, in order."""
