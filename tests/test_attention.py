@@ -1,0 +1,69 @@
+"""Both ways of packed attention against one sequence at a time. Without a GPU, a loop stands in for the kernel."""
+
+from engine.packing import attention, varlen
+
+import numpy as np
+import pytest
+import torch
+
+CUDA = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if CUDA else "cpu")
+
+
+def plain(q, k, v, seen, scale):
+    """[tokens, heads, size] inputs, and which keys each query sees."""
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k) * scale
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen.to(q.device), -torch.inf).softmax(-1), v)
+
+
+def kernel_contract(q, k, v, q_offsets, k_offsets, max_q, max_k, *, scale, window_size, enable_gqa=False):
+    """What torch documents: a sequence's last query is level with its last key, and -1 is no limit."""
+    assert q_offsets.dtype == k_offsets.dtype == torch.int32
+    assert q_offsets.diff().max() <= max_q and k_offsets.diff().max() <= max_k
+    left, right = (np.inf if reach == -1 else reach for reach in window_size)
+    outputs = []
+    q_lengths, k_lengths = q_offsets.diff().tolist(), k_offsets.diff().tolist()
+    for own_q, own_k, own_v in zip(q.split(q_lengths), k.split(k_lengths), v.split(k_lengths), strict=True):
+        behind = torch.arange(len(own_k) - len(own_q), len(own_k))[:, None] - torch.arange(len(own_k))
+        outputs.append(plain(own_q, own_k, own_v, (behind <= left) & (-behind <= right), scale))
+    return torch.cat(outputs)
+
+
+def spans_of(lengths, shared, asks):
+    spans, used, path = [], 0, np.arange(0)
+    for length, skip in zip(lengths, shared, strict=True):
+        path = np.concatenate([path[:skip], used + np.arange(length - skip)])
+        spans.append((path, np.arange(skip, length)[asks]))
+        used += length - skip
+    return spans, used
+
+
+@pytest.mark.parametrize("way", ["varlen", "blocks"])
+@pytest.mark.parametrize("asks", [np.s_[:], np.s_[:1], np.s_[-1:], np.s_[1:-1:2]], ids=["all", "first", "last", "some"])
+@pytest.mark.parametrize("window", [None, 3])
+@pytest.mark.parametrize(
+    ("causal", "shared"), [(False, [0] * 5), (True, [0] * 5), (True, [0, 4, 6, 0, 1])], ids=["both", "causal", "prefix"]
+)
+def test_outputs_and_gradients_are_those_of_each_sequence_alone(monkeypatch, way, asks, window, causal, shared):
+    if not CUDA:
+        monkeypatch.setattr(varlen, "varlen_attn", kernel_contract)
+        monkeypatch.setattr(varlen, "can_run", lambda *_: True)
+    spans, tokens = spans_of([7, 11, 6, 1, 150], shared, asks)  # with a prefix, the third is a part of the second
+    torch.manual_seed(0)
+    exact = [torch.randn(tokens, heads, 16, device=DEVICE, requires_grad=True) for heads in (4, 2, 2)]
+    given = [x.to(torch.float16 if CUDA else torch.float32).transpose(0, 1)[None] for x in exact]
+    layout = attention.Layout(spans, tokens, causal, DEVICE, varlen=way == "varlen")
+    out = attention.packed_attention(None, *given, None, layout=layout, scaling=0.3, sliding_window=window)[0][0]
+    assert ("ragged" in vars(layout)) == (way == "varlen")
+
+    expected = []
+    for path, asking in spans:
+        behind = torch.tensor(asking[:, None] - np.arange(len(path)))
+        seen = (behind.abs() < (window or np.inf)) & ((behind >= 0) | (not causal))
+        expected.append(plain(exact[0][path[asking]], exact[1][path], exact[2][path], seen, 0.3))
+    expected = torch.cat(expected)
+    found = out[np.concatenate([path[asking] for path, asking in spans])].float()
+    outer = torch.randn_like(expected)
+    results = [(x, *torch.autograd.grad(x, exact, outer)) for x in (found, expected)]
+    torch.testing.assert_close(*results, rtol=0, atol=2e-2 if CUDA else 1e-5)
