@@ -1,10 +1,11 @@
 """The flags that name the model and shape its adapter."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from engine.config.settings import POSITIVE, Settings, flag
+from engine.config.settings import POSITIVE, Settings, dashed, flag
 from engine.errors import UserError
 
 import peft
@@ -12,7 +13,12 @@ import peft
 
 @dataclass(frozen=True, kw_only=True)
 class Model(Settings):
+    """Which base model, and how it is loaded."""
+
     model: str = flag("", "A Hugging Face name or a folder.", path=True)
+    revision: str | None = flag(None, "A branch, tag or commit of a hub model. None: its main branch.")
+    commit: str | None = flag(None, "What --revision stood for when the run began. The run fills it in.", free=True)
+    quantize: Literal["nf4", "int8"] | None = flag(None, "Hold the frozen linear layers in 4 or 8 bits (QLoRA).")
     max_length: int | None = flag(None, "Longest sequence in tokens. None: what suits the model.", POSITIVE)
     trust_remote_code: bool = flag(False, "Run the code that comes with a model.", free=True)
     allow_pickle: bool = flag(False, "Load pickled weights.", free=True)
@@ -20,6 +26,8 @@ class Model(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Lora(Settings):
+    """The shape of a new adapter."""
+
     lora_rank: int = flag(16, "The adapter's rank.", POSITIVE)
     lora_alpha: float | None = flag(None, "Its scale times its rank. None: twice the rank.", POSITIVE)
     lora_targets: tuple[str, ...] = flag((), "Adapt only the linear layers under these names or patterns.")
@@ -28,17 +36,36 @@ class Lora(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if getattr(self, "full", False) and (self.lora_targets or self.lora_dora or self.lora_bias != "none"):
-            raise UserError("--full trains no adapter: leave out the --lora flags; --hot-modules chooses what trains")
+        # A stored --full run holds a rank and an alpha, so those are refused only where they are typed.
+        if self._is_full and (self.lora_targets or self.lora_dora or self.lora_bias != "none"):
+            raise _no_adapter("the --lora flags")
+
+    @property
+    def _is_full(self) -> bool:
+        return getattr(self, "full", False)  # a flag of `Training`, which a recipe's config joins with this group
 
     def resolved(self) -> dict[str, Any]:
+        """Adds the alpha that None stands for."""
         return super().resolved() | {"lora_alpha": self.lora_alpha or 2.0 * self.lora_rank}
 
     def experiment(self) -> str:
-        return "full" if getattr(self, "full", False) else f"lora-r{self.lora_rank}"
+        """This run's name within its project."""
+        return "full" if self._is_full else f"lora-r{self.lora_rank}"
 
 
-def read_peft_config(folder: Path) -> Any:
+def _no_adapter(flags: str) -> UserError:
+    return UserError(f"--full trains no adapter: leave out {flags}; --hot-modules chooses what trains")
+
+
+def refuse_beside_full(typed: Iterable[str]) -> None:
+    """For a new `--full` run: refuse those of the settings that its user typed which only an adapter has a use for."""
+    useless = [dashed(name) for name in typed if name.startswith("lora_") or name == "quantize"]
+    if useless:
+        raise _no_adapter(" and ".join(sorted(useless)))
+
+
+def read_peft_config(folder: Path) -> peft.PeftConfig:
+    """The config of the adapter in `folder`."""
     try:
         return peft.PeftConfig.from_pretrained(str(folder))
     except (ValueError, TypeError, KeyError) as error:
@@ -47,7 +74,15 @@ def read_peft_config(folder: Path) -> Any:
 
 def adapter_flags(folder: Path) -> dict[str, Any]:
     """The flags that a LoRA adapter decides; {} where the folder holds none."""
-    if not (folder / "adapter_config.json").is_file() or (config := read_peft_config(folder)).peft_type != "LORA":
+    if not (folder / "adapter_config.json").is_file():
         return {}
-    own = {"rank": config.r, "alpha": config.lora_alpha, "bias": config.bias, "dora": config.use_dora, "targets": ()}
-    return {f"lora_{name}": value for name, value in own.items()}
+    config = read_peft_config(folder)
+    if not isinstance(config, peft.LoraConfig) or config.peft_type != "LORA":
+        return {}
+    return {
+        "lora_rank": config.r,
+        "lora_alpha": config.lora_alpha,
+        "lora_bias": config.bias,
+        "lora_dora": config.use_dora,
+        "lora_targets": (),
+    }

@@ -1,5 +1,24 @@
 """Fetching and loading models, adapters, what trains, and tokenising."""
 
-from engine.models.loading import Source, active, base, fetch, heads, last_layer, load, partitioned, ready, replaced
+from engine.models.loading import load, partitioned, seeded
+from engine.models.parts import active, base, heads, last_layer, towers
+from engine.models.prepare import ready
+from engine.models.quantize import is_quantized
+from engine.models.source import Source, fetch
+from engine.models.swap import replaced
 
-__all__ = ["Source", "active", "base", "fetch", "heads", "last_layer", "load", "partitioned", "ready", "replaced"]
+__all__ = [
+    "Source",
+    "active",
+    "base",
+    "fetch",
+    "heads",
+    "is_quantized",
+    "last_layer",
+    "load",
+    "partitioned",
+    "ready",
+    "replaced",
+    "seeded",
+    "towers",
+]

@@ -8,10 +8,13 @@ from torch import nn
 
 
 def keep_hot(model: nn.Module, patterns: Sequence[str]) -> None:
-    """Freeze all but what matches."""
-    if patterns:
-        trainable = [(name, p) for name, p in model.named_parameters(remove_duplicate=False) if p.requires_grad]
-        hot = set(select((name for name, _ in trainable), patterns, "--hot-modules"))
-        kept = {id(p) for name, p in trainable if name in hot}
-        for _, parameter in trainable:
-            parameter.requires_grad_(id(parameter) in kept)
+    """Freeze all but the *hot* parameters, those that match a pattern. With no patterns, nothing changes."""
+    if not patterns:
+        return
+    named = model.named_parameters(remove_duplicate=False)
+    trainable = {name: parameter for name, parameter in named if parameter.requires_grad}
+    hot = select(trainable, patterns, "--hot-modules")
+    for parameter in trainable.values():
+        parameter.requires_grad_(False)
+    for name in hot:  # a tied parameter trains if any of its names matches
+        trainable[name].requires_grad_(True)

@@ -1,122 +1,41 @@
-"""Base models: fetched once per host, fingerprinted, loaded (already partitioned under ZeRO-3) and made ready."""
+"""From a model's files to the model, with an account of every weight that goes unused or starts at random."""
 
 import copy
-import math
 import re
-import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from fnmatch import fnmatch
-from pathlib import Path
 from typing import Any
 
-from engine import files, zero
-from engine.checkpoint import store
-from engine.config import DTYPES, Model, Options
+from engine import log, zero
+from engine.config import DTYPES, Options
 from engine.config.ds_config import deepspeed_config
-from engine.distributed import World, seed_everything
 from engine.errors import UserError
-from engine.models import freeze
-from engine.models.text import Tokenizer
-from engine.packing import dropout, first_position
+from engine.models import parts, quantize
+from engine.models.source import Source
 from engine.patterns import matches
 
+import numpy as np
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
-_TOKENIZER = ("*token*.json", "vocab.*", "merges.txt", "*.model", "*processor_config.json", "chat_template.*")
-_WEIGHTS, _PICKLES = "model*.safetensors", "pytorch_model*.bin"
-
-
-@dataclass(frozen=True)
-class Source:
-    """A model's files on this host."""
-
-    name: str
-    folder: Path
-    config: Any
-    tokenizer: Tokenizer
-    parameters: int
-    fingerprint: str
-
-    @property
-    def width(self) -> int:
-        return self.config.get_text_config().hidden_size
-
-    @property
-    def layers(self) -> int:
-        return self.config.get_text_config().num_hidden_layers
-
-    @property
-    def is_decoder(self) -> bool:
-        return self.config.model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
-
-    def max_length(self, asked: int | None, default: int) -> int:
-        """`--max-length`, or the default, within what the model's positions allow."""
-        text = self.config.get_text_config()
-        limit = (getattr(text, "max_position_embeddings", None) or 1 << 30) - first_position(text)
-        if asked and asked > limit:
-            raise UserError(f"--max-length {asked} is more than the {limit} positions of {self.name}")
-        return asked or min(default, limit)
-
-    def copy_tokenizer(self, target: Path) -> None:
-        for path in _matching(self.folder, *_TOKENIZER, "*.py"):
-            shutil.copyfile(path, target / path.name)
+AutoClass = type[_BaseAutoModelClass]
+_FOR_TEXT = ("AutoModelForCausalLM", "AutoModelForSequenceClassification")
 
 
-def _matching(folder: Path, *patterns: str) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if any(fnmatch(path.name, pattern) for pattern in patterns))
-
-
-def _download(cfg: Model) -> Path:
-    if not cfg.model:
-        raise UserError("there is no model: give --model")
-    if Path(cfg.model).is_dir():
-        return Path(cfg.model).absolute()
-    wanted = ["config.json", "generation_config.json", "zeroloop.json", "*.index.json", _WEIGHTS, *_TOKENIZER]
-    wanted += ["*.py"] * cfg.trust_remote_code
-    try:
-        folder = Path(snapshot_download(cfg.model, allow_patterns=wanted, ignore_patterns="*/*"))
-        if cfg.allow_pickle and not _matching(folder, _WEIGHTS):
-            snapshot_download(cfg.model, allow_patterns=_PICKLES)
-    except Exception as error:
-        cause = type(error).__name__
-        raise UserError(
-            f"--model {cfg.model} is no folder, and the hub did not give it ({cause}): check the name"
-        ) from None
-    return folder
-
-
-def _inspect(cfg: Model) -> Source:
-    folder = _download(cfg)
-    if (folder / "adapter_config.json").exists():
-        raise UserError(f"--model {cfg.model} is an adapter: name its base model, and give the adapter to --init-from")
-    weights = _matching(folder, _WEIGHTS) or (_matching(folder, _PICKLES) if cfg.allow_pickle else [])
-    if not weights:
-        raise UserError(f"--model {cfg.model} has no safetensors weights; --allow-pickle loads pickled ones")
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=cfg.trust_remote_code)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=cfg.trust_remote_code)
-    except (OSError, ValueError) as error:
-        cause = "its own code, which --trust-remote-code runs" if "custom code" in str(error) else str(error)
-        raise UserError(f"--model {cfg.model} can't be loaded without {cause.splitlines()[0]}") from None
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers makes up an empty one
-        raise UserError(f"--model {cfg.model} has no tokenizer files: save the tokenizer beside the model")
-    tensors = store.open_tensors(folder, _WEIGHTS)
-    count = sum(math.prod(handle.get_slice(name).get_shape()) for name, handle in tensors.items())
-    parts = [files.cached_digest(path) for path in (*weights, *_matching(folder, "config.json", *_TOKENIZER))]
-    name = str(folder) if Path(cfg.model).is_dir() else cfg.model
-    count = count or sum(path.stat().st_size for path in weights) // 2
-    return Source(name, folder, config, Tokenizer(tokenizer), count, files.digest(parts)[:16])
-
-
-def fetch(cfg: Model, world: World) -> Source:
-    return world.host_first(lambda: _inspect(cfg))
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """New weights made within the block follow from `seed` alone. Outside it, torch draws as if it had never run."""
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices):
+        state = int(np.random.SeedSequence([seed]).generate_state(1)[0])
+        torch.default_generator.manual_seed(state)
+        if devices:
+            torch.cuda.manual_seed(state)
+        yield
 
 
 @contextmanager
@@ -130,110 +49,168 @@ def partitioned(cfg: Options) -> Iterator[None]:
             unset_hf_deepspeed_config()
 
 
-def load(source: Source, cfg: Options, auto_class: Any, labels: Sequence[str] = ()) -> Any:
-    """The model; with `labels`, a classifier for those. `model.new_modules` names the modules that start untrained."""
-    config = copy.deepcopy(source.config)
-    for part in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
+def load(
+    source: Source, cfg: Options, auto_class: AutoClass, labels: Sequence[str] = (), read_elsewhere: Sequence[str] = ()
+) -> PreTrainedModel:
+    """The model, already partitioned at stage 3; with `labels`, a classifier for those.
+
+    `model.new_modules` names the modules that start untrained. Loaded as a causal LM or a classifier, a model is for
+    text alone, and any towers are frozen. The modules in `read_elsewhere` are the caller's concern: they count
+    neither as unused nor as untrained.
+    """
+    _refuse_what_cannot_load(source, cfg, auto_class)
+    with seeded(cfg.seed):
+        model, missing, unexpected = _read(source, cfg, auto_class)
+        new = [name for name in missing if not parts.is_within(name, read_elsewhere)]
+        unused = [name for name in unexpected if not parts.is_within(name, read_elsewhere)]
+        _refuse_misfits(model, source, new, unused, cfg.trust_remote_code)
+        if labels:
+            replaced = _fit_head(model, labels)
+            unused += [name for name in replaced if name not in new]
+            new += replaced
+    _draw_weights(model, new, cfg.seed)
+    model.name_or_path = source.name
+    model.new_modules = sorted({name.rpartition(".")[0] for name in new})
+
+    if auto_class.__name__ in _FOR_TEXT:
+        for name in parts.towers(model):
+            model.get_submodule(name).requires_grad_(False)
+    if hasattr(source.config, "vision_config") and not hasattr(model.config, "vision_config"):
+        log.warn_once(f"{source.name} is loaded for text alone: a model that is saved from it has no vision tower")
+    if unused:
+        log.warn_once(f"{type(model).__name__} does not use these weights of {source.name}: {_listing(unused)}")
+    if new:
+        log.warn_once(f"these weights are not from {source.name}, and are random until trained: {_listing(new)}")
+    _check_vocabulary(model, source)
+    return model
+
+
+def _refuse_what_cannot_load(source: Source, cfg: Options, auto_class: AutoClass) -> None:
+    has_own_class = cfg.trust_remote_code and auto_class.__name__ in getattr(source.config, "auto_map", {})
+    if not has_own_class and type(source.config) not in auto_class._model_mapping:
+        raise UserError(f"--model {source.name} ({source.config.model_type}) can't be loaded as {auto_class.__name__}")
+    comes_quantized = bool(getattr(source.config, "quantization_config", None))
+    if cfg.quantize and comes_quantized:
+        raise UserError(f"--model {source.name} is quantised already: leave out --quantize")
+    if cfg.zero == 3 and (cfg.quantize or comes_quantized):
+        raise UserError("ZeRO-3 can't partition quantised weights, which are packed with their scales: use --zero 2")
+
+
+def _config_for_training(stored: PreTrainedConfig, dropout: float | None) -> PreTrainedConfig:
+    config = copy.deepcopy(stored)
+    inner = [getattr(config, name, None) for name in config.sub_configs]
+    for part in (config, *filter(None, inner)):
         for key, value in vars(part).items():
+            is_dropout = re.search("dropout|pdrop|drop_path", key) and type(value) in (int, float)
             if key.endswith("layerdrop"):  # ranks that skip different layers would hang
                 setattr(part, key, 0.0)
-            elif cfg.dropout is not None and re.search("dropout|pdrop|drop_path", key) and type(value) in (int, float):
-                setattr(part, key, cfg.dropout)
-    options = {"dtype": DTYPES[cfg.precision], "trust_remote_code": cfg.trust_remote_code, "output_loading_info": True}
-    if not cfg.trust_remote_code and type(config) not in auto_class._model_mapping:
-        raise UserError(f"--model {source.name} ({config.model_type}) can't be loaded as {auto_class.__name__}")
+            elif is_dropout and dropout is not None:
+                setattr(part, key, dropout)
+            elif key == "output_router_logits" and value:
+                log.warn_once("the router's balancing loss is left out: it would depend on how a batch is split")
+                setattr(part, key, False)
+    return config
+
+
+def _read(source: Source, cfg: Options, auto_class: AutoClass) -> tuple[PreTrainedModel, list[str], list[str]]:
+    """The model, the names of the weights that its files lack, and of those in its files that it has no place for."""
+    config = _config_for_training(source.config, cfg.dropout)
+    options: dict[str, Any] = {"dtype": DTYPES[cfg.precision], "trust_remote_code": cfg.trust_remote_code}
+
+    def from_pretrained(**more: Any) -> tuple[PreTrainedModel, dict[str, Any]]:
+        return auto_class.from_pretrained(source.folder, config=config, output_loading_info=True, **options, **more)
+
     try:
-        with partitioned(cfg):
-            model, report = auto_class.from_pretrained(source.folder, config=config, **options)
+        if cfg.quantize:
+            with torch.device("meta"):
+                skeleton = auto_class.from_config(copy.deepcopy(config), **options)
+            bits = quantize.config_for(cfg.quantize, skeleton, options["dtype"], cfg.hot_modules)
+            model, report = from_pretrained(quantization_config=bits)
+        elif cfg.zero == 3:
+            # A partitioned load reports no unused weight, and finds a wrong size on one rank only.
+            _, report = from_pretrained(device_map="meta", use_kernels=False)
+            with partitioned(cfg):
+                model, _ = from_pretrained()
+        else:
+            model, report = from_pretrained()
+    except ImportError as error:
+        raise UserError(f"--model {source.name} needs a library: {' '.join(str(error).split())}") from None
     except RuntimeError as error:
         if "mismatch" not in str(error):
             raise
         raise UserError(f"--model {source.name}: its weights do not have the sizes that its config gives") from None
-    model.name_or_path = source.name
-    new = sorted(report["missing_keys"])
-    if lacking := [name for name in new if not matches(name, [*heads(model), "pooler"]) or "lm_head" in name]:
+    quantize.keep_trainable(model)
+    return model, sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
+
+
+def _refuse_misfits(model: PreTrainedModel, source: Source, new: list[str], unused: list[str], trusted: bool) -> None:
+    """Only a classifier's head may be new, and a model that has code of its own must not lose weights without it."""
+    may_be_new = [*parts.heads(model), "pooler"]
+    lacking = [name for name in new if not matches(name, may_be_new) or "lm_head" in name]
+    if lacking:
         raise UserError(f"--model {source.name} has no weights for {lacking[0]}, which {type(model).__name__} needs")
-    if labels:
-        name, last = last_layer(model)
-        if last.out_features != len(labels):
-            model.set_submodule(
-                name,
-                nn.Linear(last.in_features, len(labels), "bias" in dict(last.named_parameters()), dtype=model.dtype),
+    if unused and getattr(source.config, "auto_map", None) and not trusted:
+        foreign = [name for name in source.config.architectures or () if not hasattr(transformers, name)]
+        if foreign:
+            raise UserError(
+                f"--model {source.name} is a {foreign[0]}, whose code --trust-remote-code runs. Without it, these "
+                f"weights would go unused: {_listing(unused)}"
             )
-            new += [f"{name}.weight", f"{name}.bias"]
-        model.config.id2label, model.config.label2id = dict(enumerate(labels)), {c: i for i, c in enumerate(labels)}
-        model.num_labels = len(labels)
-    _initialise(model, new, cfg.seed)
-    model.new_modules = sorted({name.rpartition(".")[0] for name in new})
-    return model
 
 
-def _initialise(model: Any, names: list[str], seed: int) -> None:
+def _listing(weights: Iterable[str]) -> str:
+    """The modules that hold these weights, with one entry for all the layers."""
+    modules = sorted({re.sub(r"\.(weight|bias)$", "", re.sub(r"\.\d+\.", ".*.", name)) for name in weights})
+    more = f" and {len(modules) - 6} more" if len(modules) > 6 else ""
+    return ", ".join(modules[:6]) + more
+
+
+def _fit_head(model: PreTrainedModel, labels: Sequence[str]) -> list[str]:
+    """Give a classifier one logit for each label. Returns the names of the weights that had to be replaced."""
+    model.config.id2label = dict(enumerate(labels))
+    model.config.label2id = {label: number for number, label in enumerate(labels)}
+    model.num_labels = len(labels)
+    name, old = parts.last_layer(model)
+    if old.out_features == len(labels):
+        return []
+    layer = nn.Linear(old.in_features, len(labels), old.bias is not None, old.weight.device, model.dtype)
+    model.set_submodule(name, layer)
+    return [key for key, _ in layer.named_parameters(prefix=name)]
+
+
+def _draw_weights(model: PreTrainedModel, names: list[str], seed: int) -> None:
     """Draw new weights from the seed alone: transformers' draws depend on whether the model is partitioned."""
-    generator, spread = torch.Generator().manual_seed(seed), getattr(model.config, "initializer_range", 0.02)
+    generator = torch.Generator().manual_seed(seed)
+    spread = getattr(model.config, "initializer_range", 0.02)
     for name, parameter in model.named_parameters():
-        if name in names:
-            with zero.whole([parameter], write=True), torch.no_grad():
-                drawn = torch.randn(parameter.shape, generator=generator) * spread
-                parameter.copy_(drawn) if parameter.ndim > 1 else parameter.fill_(not name.endswith("bias"))
+        if name not in names:
+            continue
+        with zero.whole([parameter], write=True), torch.no_grad():
+            drawn = torch.randn(parameter.shape, generator=generator) * spread  # for vectors too, to keep the order
+            if parameter.ndim > 1:
+                parameter.copy_(drawn)
+            elif name.endswith("bias"):
+                parameter.zero_()
+            else:  # a norm's gain
+                parameter.fill_(1)
 
 
-def heads(model: Any) -> list[str]:
-    """The modules that turn the backbone's hidden states into outputs."""
-    if model.base_model is model:  # a bare backbone, or T5
-        return ["lm_head"] * hasattr(model, "lm_head")
-    return [
-        name for name, child in model.named_children() if child is not model.base_model and list(child.parameters())
-    ]
-
-
-def last_layer(model: Any) -> tuple[str, Any]:
-    """The linear layer that gives a classifier's logits, and its name."""
-    head = next(name for name in ("score", "classifier", "classification_head") if hasattr(model, name))
-    return [
-        entry for entry in active(getattr(model, head)).named_modules(prefix=head) if isinstance(entry[1], nn.Linear)
-    ][-1]
-
-
-def ready(module: nn.Module, cfg: Options) -> Any:
-    """The last step before `deepspeed.initialize`: hot modules, dtypes, dropout, checkpointing, ZeRO-3's units."""
-    freeze.keep_hot(module, cfg.hot_modules)
-    for parameter in module.parameters():
-        if parameter.requires_grad:  # one policy at every stage: the model's dtype, over fp32 masters
-            parameter.data = parameter.data.to(DTYPES[cfg.precision])
-    for child in module.modules():
-        if type(child) is nn.Dropout:
-            child.p = child.p if cfg.dropout is None else cfg.dropout
-            if cfg.fast:
-                child.__class__ = dropout.Dropout
-    if cfg.grad_checkpoint:
-        model = next(child for child in module.modules() if isinstance(child, transformers.PreTrainedModel))
-        if not model.supports_gradient_checkpointing:
-            raise UserError(f"{type(model).__name__} has no gradient checkpointing: use --no-grad-checkpoint")
-        # The reentrant kind gives no gradient to a layer whose input needs none.
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-    if cfg.zero == 3:
-        zero.fetch_by_layer(module)
-        zero.gather_without_copies()
-    seed_everything(cfg.seed)
-    return module
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Give a module another attribute, a `forward` or a submodule say, for the length of the block."""
-    vars(owner)[name] = value  # found before the class's methods and the registered submodules
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-
-
-def base(model: Any) -> Any:
-    """The transformers model, with any adapter's layers in place."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
-def active(module: Any) -> Any:
-    """The copy that trains, where PEFT has wrapped a module to save it."""
-    return module.modules_to_save[module.active_adapters[0]] if hasattr(module, "original_module") else module
+def _check_vocabulary(model: PreTrainedModel, source: Source) -> None:
+    """Refuse a tokenizer that gives ids for which the embedding has no row."""
+    embedding = model.get_input_embeddings()
+    if not isinstance(embedding, nn.Embedding):
+        return
+    rows = embedding.num_embeddings
+    stock = source.tokenizer.stock
+    beyond = {token: number for token, number in stock.get_vocab().items() if number >= rows}
+    if not beyond:
+        return
+    # Users' text never becomes a special token, so one that nothing else writes does no harm. Gemma 3 has one.
+    written = {stock.eos_token_id, *stock("", "").input_ids}
+    for token, number in sorted(beyond.items(), key=lambda entry: entry[1]):
+        if number not in source.tokenizer.special or number in written or token in str(stock.chat_template):
+            raise UserError(
+                f"the tokenizer of {source.name} has {len(stock):,} tokens and its embedding {rows:,} rows, so {token} "
+                "has none: use the model's own tokenizer, or call resize_token_embeddings and save the model again"
+            )
+    log.warn_once(f"{source.name} has no embedding for {', '.join(sorted(beyond)[:6])}: no template may use that")

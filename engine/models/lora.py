@@ -1,193 +1,227 @@
-"""Adapters: LoRA's targets, its fused layer, and strict loading of anyone's PEFT adapter."""
+"""Putting an adapter on a model: which layers a new one adapts, and strict loading of anyone's."""
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from typing import cast
 
-from engine import models, state, zero
-from engine.checkpoint import store
-from engine.config import Options
-from engine.config.model import read_peft_config
-from engine.distributed import World, seed_everything
+from engine import log, state, zero
+from engine.config import Lora, Options
+from engine.distributed import seed_everything
 from engine.errors import UserError
+from engine.models import quantize
+from engine.models.adapters import (
+    Adapter,
+    base_and_adapter,
+    base_change,
+    base_settings,
+    read_adapter,
+    starting_adapter_of,
+)
+from engine.models.fused import FusedLinear
+from engine.models.loading import partitioned, seeded
+from engine.models.parts import bypassed_layers, heads, is_expert, is_within, stacked_experts, towers, trains
 from engine.patterns import matches, select
 
 import peft
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-Adapter = tuple[Any, dict[str, Tensor]]  # a PEFT config, and the tensors of its file
+__all__ = [
+    "Adapter",
+    "FusedLinear",
+    "attach",
+    "base_and_adapter",
+    "base_change",
+    "base_settings",
+    "dequantized",
+    "find_targets",
+    "inject",
+    "load_weights",
+    "read_adapter",
+    "starting_adapter_of",
+    "whole_modules",
+    "wrap",
+]
 
 
-class _Fused(torch.autograd.Function):
-    """x Wᵀ + b + s (x Aᵀ) Bᵀ for a frozen W and b. The low-rank term is added inside a matrix product, both ways."""
+def attach(
+    model: PreTrainedModel,
+    cfg: Options,
+    adapter: Adapter | None = None,
+    whole: Sequence[str] = (),
+    frozen: Sequence[str] = (),
+    tokens: Sequence[int] = (),
+) -> peft.PeftModel | PreTrainedModel:
+    """The model with the given adapter, or a new one as the `Lora` flags in `cfg` say; with `--full`, the model itself.
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float) -> Tensor:
-        low = (x @ a.T).mul_(scale)
-        ctx.save_for_backward(x, weight, a, b, low)
-        ctx.scale = scale
-        return nn.functional.linear(x, weight, bias).addmm_(low, b.T)
+    The modules in `whole` train fully, and those in `frozen` not at all. A new adapter also trains the rows of
+    `tokens` in the embedding and the output head.
+    """
+    if cfg.full:
+        if adapter:
+            raise UserError("--init-from takes an adapter, and --full trains none: export it and name it in --model")
+        _freeze(model, frozen)
+        return model
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, a, b, low = ctx.saved_tensors
-        grad_low = (grad @ b).mul_(ctx.scale)
-        grad_x = (grad @ weight).addmm_(grad_low, a) if ctx.needs_input_grad[0] else None
-        return grad_x, None, None, grad_low.T @ x, grad.T @ low, None
-
-
-class FusedLinear(peft.tuners.lora.Linear):
-    """PEFT's layer, with its weights and its results, in fewer passes over the activations."""
-
-    fused = True
-
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        base, name = self.base_layer, self.active_adapters[0]
-        plain = type(base) is nn.Linear and not (args or kwargs or self.lora_variant or self.merged)
-        if plain and not self.disable_adapters and len(self.lora_A) == 1:
-            a, b = self.lora_A[name], self.lora_B[name]
-            drops = self.training and getattr(self.lora_dropout[name], "p", 0)
-            if not (drops or b.bias is not None or any(p.requires_grad for p in base.parameters())):
-                rows = x.reshape(-1, x.shape[-1])
-                out = _Fused.apply(rows, base.weight, base.bias, a.weight, b.weight, self.scaling[name])
-                return out.view(*x.shape[:-1], -1)
-        return super().forward(x, *args, **kwargs)
+    if adapter:
+        config, tensors = adapter
+        _check_given_adapter(model, config, whole)
+    else:
+        config = _new_config(model, cfg, whole, frozen, tokens)
+    _refuse_quantized(model, config.modules_to_save or ())
+    # PEFT would take our layer for a quantised one too, which is a kind of nn.Linear.
+    if cfg.fast and config.peft_type == "LORA" and not quantize.is_quantized(model):
+        config._register_custom_module({nn.Linear: FusedLinear})
+    with seeded(cfg.seed):
+        wrapped = inject(model, config, cfg)
+    if adapter:
+        _load_adapter(wrapped, tensors)
+    _freeze(model, frozen)
+    return wrapped
 
 
-def find_targets(model: Any, patterns: Sequence[str] = (), outside: Sequence[str] = ()) -> list[str]:
-    """All linear layers, or those that match, but never the output head nor any within the modules in `outside`."""
-    excluded = tuple(f"{name}." for name in (*models.heads(model), *outside))
-    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)]
-    names = [name for name in linear if not f"{name}.".startswith(excluded)]
+def find_targets(model: PreTrainedModel, patterns: Sequence[str] = (), outside: Sequence[str] = ()) -> list[str]:
+    """What LoRA adapts: the linear layers, but for the heads and what lies within the modules in `outside`.
+
+    With `patterns`, only what matches. Experts are adapted only where a pattern names them.
+    """
+    excluded = [*heads(model), *bypassed_layers(model), *outside]
+    names = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)]
+    names = [name for name in (*names, *stacked_experts(model)) if not is_within(name, excluded)]
+    if not any(is_expert(pattern) for pattern in patterns):
+        names = [name for name in names if not is_expert(name)]
     return select(names, patterns, "--lora-targets") if patterns else names
 
 
-def whole_modules(model: Any, cfg: Options, parts: Sequence[str] = ()) -> list[str]:
+def whole_modules(model: PreTrainedModel, cfg: Options, parts: Sequence[str] = ()) -> list[str]:
     """The modules that train fully beside an adapter: a classifier's head, what is new or hot, and `parts`."""
-    head = [] if model.can_generate() else models.heads(model)
+    head = [] if model.can_generate() else heads(model)
+    patterns = [*cfg.hot_modules, *parts, *getattr(model, "new_modules", ())]
     names: list[str] = []
     for name, module in model.named_modules():
-        own = [f"{name}.{key}" for key, _ in module.named_parameters(recurse=False)]
-        hot = any(matches(key, [*cfg.hot_modules, *parts, *model.new_modules]) for key in own)
-        if name and (name in head or hot) and not name.startswith(tuple(f"{outer}." for outer in names)):
+        is_hot = any(matches(key, patterns) for key, _ in module.named_parameters(name, recurse=False))
+        if name and (is_hot or name in head) and not is_within(name, names):
             names.append(name)
     return names
 
 
-def read_adapter(folder: Path) -> Adapter:
-    if not (folder / store.ADAPTER).is_file() or not (folder / "adapter_config.json").is_file():
-        raise UserError(f"{folder} is no adapter: it needs adapter_config.json and {store.ADAPTER}")
-    if (folder / store.MANIFEST).exists():
-        store.verify(folder)
-    store.open_tensors(folder, store.ADAPTER)  # a clear error for a file that is cut short
-    return read_peft_config(folder), load_file(folder / store.ADAPTER)
-
-
-def starting_adapter_of(init_from: str | None, newest: Path | None, world: World) -> Adapter | None:
-    """Collective. The adapter that a run builds its model from, or None where it makes a new one.
-
-    That is the one in `init_from`. On a resume it is the run's own `newest` checkpoint, as `init_from` may be gone.
-    """
-    if not init_from:
-        return None
-    folder = newest or Path(init_from)
-    return world.on_main(lambda: read_adapter(folder))
-
-
-def base_and_adapter(model: str | Path, base: str | None = None) -> tuple[str, Adapter | None]:
-    """For an adapter's folder, its base model (now at `base`, if that is given) and itself. Else the model itself."""
-    if (Path(model) / "adapter_config.json").exists():
-        adapter = read_adapter(Path(model))
-        base = base or adapter[0].base_model_name_or_path
-        if not base or (Path(base).is_absolute() and not Path(base).is_dir()):
-            raise UserError(f"the base model of {model} is not at {base}: say where it is with --base")
-        return base, adapter
-    if base:
-        raise UserError(f"--base is for an adapter, and {model} is none")
-    if (Path(model) / "best").is_dir():
-        raise UserError(f"{model} is a run folder: name one of its checkpoints, such as {Path(model) / 'best'}")
-    if (Path(model) / store.MANIFEST).exists():
-        store.verify(Path(model))
-    return str(model), None
-
-
-def base_change(checkpoint: str | Path, source: models.Source) -> str | None:
-    """A message if an adapter of ours was trained on another base model than this."""
-    if (Path(checkpoint) / store.MANIFEST).exists() and (Path(checkpoint) / store.ADAPTER).exists():
-        trained_on = store.read_manifest(Path(checkpoint)).get("fingerprints", {}).get("base model")
-        if trained_on not in (None, source.fingerprint):
-            return f"{source.name} differs from the base model that {checkpoint} was trained on"
-    return None
-
-
-def load_weights(live: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    """Copy an adapter file's tensors into the model's, before `deepspeed.initialize`. Any mismatch is an error."""
-    state.check_fit(
-        "the adapter", {k: t.shape for k, t in tensors.items()}, {k: zero.shape(p) for k, p in live.items()}
-    )
-    for key, parameter in live.items():
-        with zero.whole([parameter], write=True), torch.no_grad():
-            parameter.copy_(tensors[key])
-
-
-def wrap(model: Any, config: Any, cfg: Options) -> Any:
-    """`get_peft_model`, with the same new weights on any layout."""
-    config.inference_mode, config.base_model_name_or_path = False, model.name_or_path
-    seed_everything(cfg.seed)
+def inject(model: PreTrainedModel, config: peft.PeftConfig, cfg: Options) -> peft.PeftModel:
+    """`get_peft_model`, at any stage. Within `models.seeded`, the new weights are the same on any layout."""
+    config.inference_mode = False
+    config.base_model_name_or_path = model.name_or_path
+    config.revision = cfg.commit
     try:
-        with models.partitioned(cfg):
+        with partitioned(cfg):
             return peft.get_peft_model(model, config, autocast_adapter_dtype=False)
     except ValueError as error:
         raise UserError(f"the adapter does not fit the model: {error}") from None
 
 
-def attach(
-    model: Any, cfg: Any, adapter: Adapter | None = None, whole: Sequence[str] = (), frozen: Sequence[str] = ()
-) -> Any:
-    """The model with a new adapter or the given one; with `--full`, the model itself.
+def wrap(model: PreTrainedModel, config: peft.PeftConfig, cfg: Options) -> peft.PeftModel:
+    """`inject`, after seeding the global generators."""
+    seed_everything(cfg.seed)
+    return inject(model, config, cfg)
 
-    The modules in `whole` train fully, and those in `frozen` not at all.
+
+def load_weights(live: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
+    """Copy an adapter file's tensors into the model's, before `deepspeed.initialize`. Any mismatch is an error."""
+    found = {key: tensor.shape for key, tensor in tensors.items()}
+    wanted = {key: zero.shape(parameter) for key, parameter in live.items()}
+    state.check_fit("the adapter", found, wanted)
+    for key, parameter in live.items():
+        with zero.whole([parameter], write=True), torch.no_grad():
+            parameter.copy_(tensors[key])
+
+
+def dequantized(model: peft.PeftModel) -> peft.PeftModel:
+    """The same adapter on plain layers that hold the quantised weights' values, into which it merges with no loss.
+
+    The given model is used up. One that is not quantised is returned as it is.
     """
-    if cfg.full:
-        if adapter:
-            raise UserError("--init-from takes an adapter, and --full trains none: export it and name it in --model")
-        for name in frozen:
-            model.get_submodule(name).requires_grad_(False)
+    if not isinstance(model, peft.PeftModel) or not quantize.is_quantized(model):
         return model
-    targets = None
-    if adapter:
-        config = adapter[0]
-        if config.is_prompt_learning:
-            raise UserError("this recipe takes no prompt adapter")
-        for name in (name for name in whole if not matches(name, config.modules_to_save or ())):
+    config = model.active_peft_config
+    tensors = state.adapter_parameters(model)
+    plain = model.unload().dequantize()
+    with seeded(0):  # what is drawn is overwritten
+        wrapped = peft.get_peft_model(plain, config, autocast_adapter_dtype=False)
+    _load_adapter(wrapped, tensors)
+    return wrapped.eval()
+
+
+def _new_config(
+    model: PreTrainedModel, cfg: Options, whole: Sequence[str], frozen: Sequence[str], tokens: Sequence[int]
+) -> peft.LoraConfig:
+    flags = cast(Lora, cfg)
+    saved = whole_modules(model, cfg, whole)
+    idle = [name for name in towers(model) if not trains(model.get_submodule(name))]
+    targets = find_targets(model, flags.lora_targets, [*saved, *frozen, *idle])
+    if not targets:  # PEFT insists on one. It lies in a frozen module, and is frozen with it.
+        targets = find_targets(model, outside=[*saved, *idle])[-1:]
+    if not targets:
+        raise UserError("no linear layer is left for LoRA: use --full")
+
+    has_experts = any(is_expert(name) for name, _ in model.named_parameters())
+    if has_experts and not any(is_expert(name) for name in (*targets, *saved)):
+        log.warn_once("LoRA does not reach this model's experts: --lora-targets '*' experts adapts them too")
+    stacked = set(stacked_experts(model))
+    return peft.LoraConfig(
+        task_type=_task_type(model),
+        r=flags.lora_rank,
+        lora_alpha=flags.lora_alpha or 2 * flags.lora_rank,
+        lora_dropout=cfg.dropout or 0.0,
+        bias=flags.lora_bias,
+        use_dora=flags.lora_dora,
+        target_modules=[name for name in targets if name not in stacked],
+        target_parameters=[name for name in targets if name in stacked] or None,
+        modules_to_save=saved or None,
+        trainable_token_indices=_token_rows(model, tokens, saved),
+    )
+
+
+def _task_type(model: PreTrainedModel) -> str | None:
+    if model.base_model is model:
+        return None
+    return "CAUSAL_LM" if model.can_generate() else "SEQ_CLS"
+
+
+def _token_rows(model: PreTrainedModel, tokens: Sequence[int], saved: list[str]) -> dict[str, list[int]] | None:
+    """PEFT's `trainable_token_indices`. It carries the embedding's rows over to a tied head by itself."""
+    if not tokens:
+        return None
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    layers = [embedding] if head is None or head.weight is embedding.weight else [embedding, head]
+    names = [name for name, module in model.named_modules() if module in layers and not is_within(name, saved)]
+    return {name: list(tokens) for name in names} or None
+
+
+def _check_given_adapter(model: PreTrainedModel, config: peft.PeftConfig, whole: Sequence[str]) -> None:
+    if config.is_prompt_learning:
+        raise UserError("this recipe takes no prompt adapter")
+    held = config.modules_to_save or ()
+    for name, _ in model.named_parameters():
+        if matches(name, whole) and not matches(name, held):
             raise UserError(f"the adapter of --init-from does not hold {name}, so that can't train fully")
-    else:
-        saved = whole_modules(model, cfg, whole)
-        targets = find_targets(model, cfg.lora_targets, [*saved, *frozen])
-        if not (anywhere := targets or find_targets(model, outside=saved)[-1:]):  # PEFT insists on one target
-            raise UserError("no linear layer is left for LoRA: use --full")
-        config = peft.LoraConfig(
-            task_type=None if model.base_model is model else "CAUSAL_LM" if model.can_generate() else "SEQ_CLS",
-            r=cfg.lora_rank,
-            lora_alpha=cfg.lora_alpha or 2 * cfg.lora_rank,
-            lora_dropout=cfg.dropout or 0.0,
-            bias=cfg.lora_bias,
-            use_dora=cfg.lora_dora,
-            target_modules=anywhere,
-            modules_to_save=saved or None,
-        )
-    if cfg.fast and config.peft_type == "LORA":
-        config._register_custom_module({nn.Linear: FusedLinear})
-    wrapped = wrap(model, config, cfg)
-    if adapter:
-        live = state.adapter_parameters(wrapped)
-        # PEFT also stores an embedding matrix that was adapted or resized.
-        live |= {name: p for name, p in wrapped.named_parameters(remove_duplicate=False) if name in adapter[1]}
-        load_weights(live, adapter[1])
-    for name, parameter in model.named_parameters():
-        if ("lora_" in name and targets == []) or name.startswith(tuple(f"{part}." for part in frozen)):
-            parameter.requires_grad_(False)
-    return wrapped
+    for name in getattr(model, "new_modules", ()):
+        if heads(model) and not matches(name, held):
+            raise UserError(f"neither the adapter nor its base model holds {name}, so its outputs would be random")
+
+
+def _refuse_quantized(model: PreTrainedModel, saved: Sequence[str]) -> None:
+    for name in quantize.quantized_layers(model):
+        if matches(name, saved):
+            raise UserError(f"{name} is to train fully, and a quantised layer can't: leave out --quantize")
+
+
+def _load_adapter(model: peft.PeftModel, tensors: dict[str, Tensor]) -> None:
+    live = state.adapter_parameters(model)
+    # PEFT also stores an embedding matrix that was adapted or resized.
+    live |= {name: weight for name, weight in model.named_parameters(remove_duplicate=False) if name in tensors}
+    load_weights(live, tensors)
+
+
+def _freeze(model: PreTrainedModel, modules: Sequence[str]) -> None:
+    for name in modules:
+        model.get_submodule(name).requires_grad_(False)

@@ -1,0 +1,102 @@
+"""Adapters on disk, ours or anyone's: reading one, and finding the base model that it was trained on."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from engine.checkpoint import store
+from engine.config.model import read_peft_config
+from engine.distributed import World
+from engine.errors import UserError
+from engine.models.source import Source
+
+import peft
+from safetensors.torch import load_file
+from torch import Tensor
+
+_CONFIG = "adapter_config.json"
+
+
+class Adapter(NamedTuple):
+    """What an adapter's folder holds."""
+
+    config: peft.PeftConfig
+    tensors: dict[str, Tensor]
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    """That of a checkpoint of ours, and {} for any other folder."""
+    return store.read_manifest(folder) if (folder / store.MANIFEST).exists() else {}
+
+
+def _verify_if_ours(folder: Path) -> None:
+    if (folder / store.MANIFEST).exists():
+        store.verify(folder)
+
+
+def read_adapter(folder: Path) -> Adapter:
+    """The PEFT adapter in `folder`. A damaged one is refused."""
+    if not (folder / store.ADAPTER).is_file() or not (folder / _CONFIG).is_file():
+        raise UserError(f"{folder} is no adapter: it needs {_CONFIG} and {store.ADAPTER}")
+    _verify_if_ours(folder)
+    store.open_tensors(folder, store.ADAPTER)  # a clear error for a file that is cut short
+    return Adapter(read_peft_config(folder), load_file(folder / store.ADAPTER))
+
+
+def starting_adapter_of(init_from: str | None, newest: Path | None, world: World) -> Adapter | None:
+    """Collective. The adapter that a run builds its model from, or None where it makes a new one.
+
+    A new run starts from `init_from`. One that resumes takes the adapter of its `newest` checkpoint, and so keeps
+    its targets whatever has become of `init_from` or of the defaults.
+    """
+
+    def read() -> Adapter | None:
+        if init_from:
+            return read_adapter(newest or Path(init_from))
+        if newest and (newest / _CONFIG).is_file() and not read_peft_config(newest).is_prompt_learning:
+            return read_adapter(newest)
+        return None
+
+    return world.on_main(read)
+
+
+def base_and_adapter(model: str | Path, base: str | None = None) -> tuple[str, Adapter | None]:
+    """For an adapter's folder, its base model (now at `base`, if that is given) and itself. Else the model itself."""
+    folder = Path(model)
+    if (folder / _CONFIG).exists():
+        adapter = read_adapter(folder)
+        base = base or adapter.config.base_model_name_or_path
+        if not base or (Path(base).is_absolute() and not Path(base).is_dir()):
+            raise UserError(f"the base model of {model} is not at {base}: say where it is with --base")
+        return base, adapter
+    if base:
+        raise UserError(f"--base is for an adapter, and {model} is none")
+    if (folder / "best").is_dir():
+        raise UserError(f"{model} is a run folder: name one of its checkpoints, such as {folder / 'best'}")
+    _verify_if_ours(folder)
+    return str(model), None
+
+
+def base_settings(checkpoint: str | Path, base: str | None = None) -> dict[str, Any]:
+    """The flags that load an adapter's base model as it was in training; {} for what is no adapter.
+
+    With `base`, the user has named other files, of which the stored revision says nothing.
+    """
+    folder = Path(checkpoint)
+    if not (folder / _CONFIG).is_file():
+        return {}
+    config = read_peft_config(folder)
+    settings = {"quantize": _manifest(folder).get("settings", {}).get("quantize")}
+    if not base and not Path(config.base_model_name_or_path or "").is_dir():
+        settings["revision"] = config.revision
+    return {name: value for name, value in settings.items() if value}
+
+
+def base_change(checkpoint: str | Path, source: Source) -> str | None:
+    """A message if an adapter of ours was trained on another base model than this."""
+    folder = Path(checkpoint)
+    if not (folder / store.ADAPTER).exists():
+        return None
+    trained_on = _manifest(folder).get("fingerprints", {}).get("base model")
+    if trained_on in (None, source.fingerprint):
+        return None
+    return f"{source.name} differs from the base model that {checkpoint} was trained on"

@@ -1,0 +1,75 @@
+"""The last step before `deepspeed.initialize`."""
+
+from collections.abc import Iterator
+from typing import TypeVar
+
+from engine import log, zero
+from engine.config import DTYPES, Options
+from engine.distributed import seed_everything
+from engine.errors import UserError
+from engine.models import freeze, parts, quantize
+from engine.packing.dropout import Dropout
+from engine.patterns import matches
+
+from torch import nn
+from transformers import PreTrainedModel
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+def ready(module: ModuleT, cfg: Options) -> ModuleT:
+    """Make a module fit for training: what trains and in which dtype, dropout, recomputation, and ZeRO-3's units.
+
+    It also seeds the global generators, from which dropout draws.
+    """
+    freeze.keep_hot(module, cfg.hot_modules)
+    for parameter in module.parameters():
+        if parameter.requires_grad:  # one policy at every stage: the model's dtype, over fp32 masters
+            parameter.data = parameter.data.to(DTYPES[cfg.precision])
+    _set_dropout(module, cfg.dropout, cfg.fast)
+    for model in _outermost(module, PreTrainedModel):
+        _check_trainable(model, cfg.precision, cfg.full)
+        if cfg.grad_checkpoint:
+            _recompute_activations(model)
+    if cfg.zero == 3:
+        zero.fetch_by_layer(module)
+        zero.gather_without_copies()
+    seed_everything(cfg.seed)
+    return module
+
+
+def _outermost(module: nn.Module, kind: type[ModuleT]) -> Iterator[ModuleT]:
+    if isinstance(module, kind):
+        yield module
+    else:
+        for child in module.children():
+            yield from _outermost(child, kind)
+
+
+def _set_dropout(module: nn.Module, chance: float | None, fast: bool) -> None:
+    for child in module.modules():
+        if type(child) is not nn.Dropout:
+            continue
+        if chance is not None:
+            child.p = chance
+        if fast:
+            child.__class__ = Dropout
+
+
+def _check_trainable(model: PreTrainedModel, precision: str, full: bool) -> None:
+    if full and quantize.is_quantized(model):
+        raise UserError("quantised weights can't train: leave out --full, and an adapter trains beside them")
+    # transformers keeps these in fp32, but DeepSpeed casts a whole model.
+    delicate = [name for name, _ in model.named_parameters() if matches(name, model._keep_in_fp32_modules or ())]
+    if precision == "fp16" and delicate:
+        raise UserError(f"{type(model).__name__} overflows in fp16, at {delicate[0]}: use --precision bf16 or fp32")
+    for name in getattr(model, "new_modules", ()):
+        if not parts.trains(model.get_submodule(name)):
+            log.warn_once(f"{name} is not from the base model, and it is frozen")
+
+
+def _recompute_activations(model: PreTrainedModel) -> None:
+    if not model.supports_gradient_checkpointing:
+        raise UserError(f"{type(model).__name__} has no gradient checkpointing: use --no-grad-checkpoint")
+    # The reentrant kind gives no gradient to a layer whose input needs none.
+    model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -1,0 +1,49 @@
+"""QLoRA's base model: frozen linear layers in 4 or 8 bits, through bitsandbytes."""
+
+import re
+from collections.abc import Sequence
+
+from engine import log
+from engine.errors import require
+from engine.models import parts
+from engine.patterns import matches
+
+import torch
+from torch import nn
+from transformers import BitsAndBytesConfig, PreTrainedModel
+
+
+def is_quantized(model: nn.Module) -> bool:
+    """Whether the base model was quantised, by `--quantize` or by its makers."""
+    return getattr(parts.base(model), "is_quantized", False)
+
+
+def config_for(kind: str, skeleton: PreTrainedModel, dtype: torch.dtype, hot: Sequence[str]) -> BitsAndBytesConfig:
+    """How to load a model like `skeleton` as `nf4` or `int8`. What may train fully keeps its precision."""
+    require("bitsandbytes", "quantize")
+    spared = [*parts.heads(skeleton), *parts.towers(skeleton), *parts.bypassed_layers(skeleton)]
+    spared += [name for name, _ in skeleton.named_modules() if matches(f"{name}.weight", ["pooler", *hot])]
+    patterns = [re.escape(name) for name in spared]
+    if parts.stacked_experts(skeleton):
+        log.warn_once(f"--quantize {kind} does not reach this model's experts, which hold most of its weights")
+    if kind == "int8":
+        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=patterns)
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=patterns,  # it holds for 4 bits too
+    )
+
+
+def keep_trainable(model: PreTrainedModel) -> None:
+    """On some CPUs, a first evaluation would repack the 4-bit weights into a form that has no backward pass."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+
+
+def quantized_layers(model: nn.Module) -> list[str]:
+    """The modules whose weight is held as integers, and so can't train."""
+    return [name.rpartition(".")[0] for name, weight in model.named_parameters() if not weight.is_floating_point()]

@@ -1,0 +1,177 @@
+"""A model's files: fetched once a host, checked and fingerprinted. No weights are loaded here."""
+
+import math
+import shutil
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+
+from engine import files
+from engine.checkpoint import store
+from engine.config import Model
+from engine.distributed import World
+from engine.errors import UserError
+from engine.models.text import Tokenizer
+from engine.packing import first_position
+
+import transformers
+from huggingface_hub import errors as hub
+from huggingface_hub import snapshot_download
+from transformers import PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+_WEIGHTS = "model*.safetensors"
+_PICKLES = "pytorch_model*.bin"
+# Stored fingerprints cover the weights, config.json and these. Any other file to download goes in `_ALSO_FETCHED`.
+_TOKENIZER = ("*token*.json", "vocab.*", "merges.txt", "*.model", "*processor_config.json", "chat_template.*")
+_ALSO_FETCHED = (
+    "generation_config.json",
+    "zeroloop.json",
+    "*.index.json",
+    "additional_chat_templates/*",
+    # What sentence-transformers saves beside a model:
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+    "[0-9]*_*/config.json",
+    "[0-9]*_*/model.safetensors",
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model's files on this host."""
+
+    name: str  # on the hub, or the folder's absolute path
+    folder: Path
+    config: PreTrainedConfig
+    tokenizer: Tokenizer
+    parameters: int
+    fingerprint: str
+    commit: str | None = None  # of a hub model
+
+    @property
+    def width(self) -> int:
+        """The size of a hidden state."""
+        return self.config.get_text_config().hidden_size
+
+    @property
+    def layers(self) -> int:
+        """How many layers text passes through."""
+        return self.config.get_text_config().num_hidden_layers
+
+    @property
+    def is_decoder(self) -> bool:
+        """Whether the family is other than BERT and its kin, which fill in masks."""
+        return self.config.model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    def max_length(self, asked: int | None, default: int) -> int:
+        """`--max-length`, or the default, within what the model's positions allow."""
+        text = self.config.get_text_config()
+        positions = getattr(text, "max_position_embeddings", None) or 0
+        if positions <= 0:  # a recurrent model, or one with relative positions
+            return asked or default
+        limit = positions - first_position(text)
+        if asked and asked > limit:
+            raise UserError(f"--max-length {asked} is more than the {limit} positions of {self.name}")
+        return asked or min(default, limit)
+
+    def copy_tokenizer(self, target: Path) -> None:
+        """Copy the files of the tokenizer and the processor, and the model's own code, into the folder `target`."""
+        for path in _matching(self.folder, *_TOKENIZER, "*.py"):
+            shutil.copyfile(path, target / path.name)
+
+
+def fetch(cfg: Model, world: World) -> Source:
+    """Collective. The files of `--model`, which one rank of each host downloads where they are on the hub."""
+    return world.host_first(lambda: _open(cfg))
+
+
+def _matching(folder: Path, *patterns: str) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if any(fnmatch(path.name, pattern) for pattern in patterns))
+
+
+def _open(cfg: Model) -> Source:
+    if not cfg.model:
+        raise UserError("there is no model: give --model")
+    if Path(cfg.model).is_dir():
+        if cfg.revision and not cfg.commit:  # a run that began on the hub may go on with a copy of the files
+            raise UserError(f"--revision is for a model on the hub, and {cfg.model} is a folder")
+        folder = Path(cfg.model).absolute()
+        name = str(folder)
+        commit = cfg.commit
+    else:
+        folder = _download(cfg)
+        name = cfg.model
+        commit = folder.name  # the hub's cache names a snapshot after its commit
+
+    weights = _weight_files(folder, cfg)
+    config, tokenizer = _config_and_tokenizer(folder, cfg)
+    digests = [files.cached_digest(path) for path in (*weights, *_matching(folder, "config.json", *_TOKENIZER))]
+    return Source(name, folder, config, tokenizer, _count(folder, weights), files.digest(digests)[:16], commit)
+
+
+def _download(cfg: Model) -> Path:
+    # An adapter's config is fetched only so that the refusal can name it.
+    wanted = ["config.json", "adapter_config.json", _WEIGHTS, *_TOKENIZER, *_ALSO_FETCHED]
+    if cfg.trust_remote_code:
+        wanted.append("*.py")
+    try:
+        folder = Path(snapshot_download(cfg.model, revision=cfg.commit or cfg.revision, allow_patterns=wanted))
+        if cfg.allow_pickle and not _matching(folder, _WEIGHTS):
+            snapshot_download(cfg.model, revision=folder.name, allow_patterns=[_PICKLES, f"[0-9]*_*/{_PICKLES}"])
+    except Exception as error:  # the hub's client lets those of its HTTP library through
+        raise UserError(f"--model {cfg.model} is no folder, and {_why_not_fetched(error, cfg)}") from None
+    return folder
+
+
+def _why_not_fetched(error: BaseException, cfg: Model) -> str:
+    if isinstance(error, hub.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__  # why the client turned to its cache
+    if isinstance(error, hub.GatedRepoError):
+        return "it is gated: accept its terms on the hub, then run `hf auth login`"
+    if isinstance(error, hub.RevisionNotFoundError):
+        return f"the hub has no revision {cfg.commit or cfg.revision} of it: check --revision"
+    if isinstance(error, hub.RepositoryNotFoundError | hub.HFValidationError):
+        return "the hub has no such model: check the name, and for a private model run `hf auth login`"
+    if isinstance(error, hub.HfHubHTTPError):
+        return f"the hub answered with status {error.response.status_code}: check the name, or try again later"
+    if isinstance(error, hub.OfflineModeIsEnabled):
+        return "it is not in the cache while HF_HUB_OFFLINE keeps the network off"
+    if isinstance(error, OSError) and error.filename:
+        return f"its download can't be stored: {error}"
+    return f"the hub can't be reached ({type(error).__name__}: {error}): check the network, or name a folder"
+
+
+def _weight_files(folder: Path, cfg: Model) -> list[Path]:
+    if (folder / "adapter_config.json").exists():
+        raise UserError(f"--model {cfg.model} is an adapter: name its base model, and give the adapter to --init-from")
+    weights = _matching(folder, _WEIGHTS)
+    if not weights and cfg.allow_pickle:
+        weights = _matching(folder, _PICKLES)
+    if not weights:
+        raise UserError(f"--model {cfg.model} has no safetensors weights; --allow-pickle loads pickled ones")
+    return weights
+
+
+def _config_and_tokenizer(folder: Path, cfg: Model) -> tuple[PreTrainedConfig, Tokenizer]:
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=cfg.trust_remote_code)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=cfg.trust_remote_code)
+    except (OSError, ValueError, ImportError, hub.StrictDataclassError) as error:
+        if "custom code" in str(error):
+            problem = " without its own code, which --trust-remote-code runs"
+        else:
+            problem = ": " + " ".join(str(error).strip().partition("\n\n")[0].split())
+        raise UserError(f"--model {cfg.model} can't be loaded{problem}") from None
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers makes up an empty one
+        raise UserError(f"--model {cfg.model} has no tokenizer files: save the tokenizer beside the model")
+    return config, Tokenizer(tokenizer)
+
+
+def _count(folder: Path, weights: list[Path]) -> int:
+    """The number of parameters. Pickles would have to be loaded for that, so they are taken to hold 16-bit ones."""
+    tensors = store.open_tensors(folder, _WEIGHTS)
+    if not tensors:
+        return sum(path.stat().st_size for path in weights) // 2
+    return sum(math.prod(file.get_slice(name).get_shape()) for name, file in tensors.items())
