@@ -8,7 +8,7 @@ from typing import Any
 
 from engine import log
 from engine.distributed import World, alone
-from engine.packing import attention, tail, trial
+from engine.packing import attention, norms, tail, trial
 from engine.packing.families import Family, family_of, first_position
 from engine.packing.transfer import to_device
 
@@ -231,6 +231,9 @@ class Packer:
             undo.enter_context(hook)
         undo.callback(setattr, backbone.config, "_attn_implementation", backbone.config._attn_implementation)
         backbone.config._attn_implementation = attention.NAME
+        for module in backbone.modules():
+            undo.callback(setattr, module, "__class__", type(module))
+        norms.fuse_norms(backbone, self.device)
 
     def _compare(self, model: PreTrainedModel, family: Family, rows: list[Tokens], expected: Tensor) -> str | None:
         inputs, read = self._packed(rows, family)
