@@ -1,11 +1,18 @@
 """Family by family, one step of a recipe has the loss and the gradients of the stock model under stock PEFT."""
 
+import contextlib
+import io
 import traceback
 from types import SimpleNamespace
+from unittest.mock import patch
 
-from engine import log
-from engine.packing import FAMILIES
+from engine import distributed, files, log, models, state
+from engine.config.ds_config import deepspeed_config
+from engine.models import lora
+from engine.packing import FAMILIES, Packer, trial
+from recipes.lora_sft import Config
 
+import deepspeed
 import families
 import peft
 import pytest
@@ -18,6 +25,7 @@ import transformers as T
 pytestmark = pytest.mark.slow
 
 GROUPS, CHATS = tiny.groups(3), tiny.chats(3)
+TOKENS = torch.tensor([[4, 20, 30, 4, 21]])
 CAUSAL = [*families.DECODERS, *families.WITH_TOWERS]
 CASES = [(kind, "rerank") for kind in (*CAUSAL, *families.ENCODERS)] + [(kind, "sft") for kind in CAUSAL]
 
@@ -26,7 +34,7 @@ def options(kind, task, folder, **more):
     base = folder / kind
     if not base.exists():
         families.save(kind, base)
-    common = rig.GRADIENTS | {"model": base, "lora_rank": 2, "out": folder / "-".join([kind, task, *map(str, more)])}
+    common = rig.GRADIENTS | {"model": base, "lora_rank": 2, "out": folder / files.digest(kind, task, repr(more))[:12]}
     if task == "sft":
         return common | {"recipe": "lora_sft", "train": tiny.write(folder / "chats.jsonl", CHATS)} | more
     template = tiny.TEMPLATE if kind in CAUSAL else None
@@ -82,3 +90,89 @@ def test_a_step_equals_the_stock_models(swept, kind, task):
     assert ("padded" not in outcome.output) == (model_type in FAMILIES), outcome.output
     has_experts = kind in ("mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss", "jamba")
     assert ("does not reach this model's experts" in outcome.output) == has_experts
+
+
+def test_experts_recurrences_and_towers_at_zero_3(tmp_path):
+    """With one short row a micro-batch, the two ranks' tokens go to different experts."""
+    cases = [
+        ("qwen2_moe", "sft", {}),
+        ("mixtral", "rerank", {"lora_targets": ("*", "experts")}),
+        ("qwen3_moe", "sft", {"lora_targets": ("experts",), "grad_checkpoint": True}),
+        ("gpt_oss", "sft", {"lora_targets": ("*", "experts"), "zero": 2}),
+        ("jamba", "sft", {}),
+        ("gemma3", "sft", {}),
+        ("qwen3_5", "sft", {}),
+        ("modernbert", "rerank", {}),
+    ]
+    many = [options(kind, task, tmp_path, **{"zero": 3, "micro_tokens": 24} | more) for kind, task, more in cases]
+    for case, outcome in zip(many, rig.on_ranks(2, _each, many)[0], strict=True):
+        gradients = assert_as_stock(case, outcome)
+        assert any(".experts." in name for name in gradients) == ("lora_targets" in case)
+        assert "packed rows change" not in outcome.output
+
+
+def _notices_and_tokens(bare, bases):
+    world = distributed.start()
+
+    def load(folder, auto, *labels):
+        cfg = Config(model=str(folder), precision="fp32", zero=3, lr=1e-3)
+        return models.load(models.fetch(cfg, world), cfg, auto, labels), cfg
+
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        model, _ = load(bare, T.AutoModelForSequenceClassification, "relevant")
+        packer = Packer(model.config, True, world.device, world)
+        with patch.object(trial, "disagreement", lambda *_: "only on the last rank" if world.rank else None):
+            packer.install(model)
+
+    losses = []
+    for base in bases:
+        model, cfg = load(base, T.AutoModelForCausalLM)
+        model = models.ready(lora.attach(model, cfg, tokens=[4]), cfg)
+        adamw = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 0.01)
+        engine, *_ = deepspeed.initialize(model=model, optimizer=adamw, config=deepspeed_config(cfg, model))
+        loss = engine(input_ids=TOKENS, labels=TOKENS).loss
+        engine.backward(loss)
+        engine.step()
+        rows = {key: t.numpy() for key, t in state.gather_adapter(model).items() if "trainable_tokens" in key}
+        losses.append((loss.item(), rows))
+        engine.destroy()
+    return output.getvalue(), packer.family, losses
+
+
+def test_notices_fall_back_and_trainable_tokens_at_zero_3(model):
+    bases = [model("llama"), model("qwen3")]
+    (output, family, trained), (_, other_family, _) = rig.on_ranks(2, _notices_and_tokens, model("bert-bare"), bases)
+    assert "cls.predictions" in output and "bert.pooler.dense, classifier" in output
+    assert family is None and other_family is None and "only on the last rank" in output
+    for base, (loss, rows), count in zip(bases, trained, (1, 2), strict=True):
+        stock = tiny.stock(base)
+        assert loss == pytest.approx(stock(TOKENS, labels=TOKENS).loss.item(), rel=1e-5)
+        assert len(rows) == count
+        for key, row in rows.items():  # Adam's first step moves each value by the rate
+            start = (stock.lm_head if "lm_head" in key else stock.model.embed_tokens).weight[4].detach()
+            assert abs(row[0] - start.numpy()) == pytest.approx(0.01, rel=0.01)
+
+
+NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+
+
+def test_qlora_equals_stock_peft_on_the_same_base_and_resumes(tmp_path):
+    cases = [("llama", "sft", "nf4", 1), ("qwen3", "rerank", "nf4", 2), ("llama", "sft", "int8", 2)]
+    cases += [("bert", "rerank", "nf4", 1)]
+    many = [options(kind, task, tmp_path, quantize=bits, zero=stage) for kind, task, bits, stage in cases]
+    many[2] |= {"fast": False, "micro_tokens": 1}  # an 8-bit layer rounds by the batch: give it the reference's
+    longer = {"max_steps": 4, "batch_size": 2, "precision": "bf16", "zero": 2, "grad_checkpoint": True}
+    runs = []
+    for bits in ("nf4", "int8"):
+        unbroken = options("llama", "sft", tmp_path, quantize=bits, **longer)
+        broken = unbroken | {"out": tmp_path / f"broken-{bits}"}
+        runs += [unbroken, broken | {"stop_at": 2}, broken]
+    outcomes = rig.on_ranks(2, _each, many + runs)[0]
+    for case, outcome in zip(many, outcomes, strict=False):
+        spared = {"llm_int8_skip_modules": ["lm_head", "classifier", "bert.pooler"]}
+        bits = T.BitsAndBytesConfig(**spared, **NF4 if case["quantize"] == "nf4" else {"load_in_8bit": True})
+        assert_as_stock(case, outcome, quantization_config=bits)
+    for at in (len(many), len(many) + 3):
+        unbroken, stopped, resumed = outcomes[at : at + 3]
+        assert not unbroken.error and stopped.error and "resuming at step 2" in resumed.output, unbroken.error
+        rig.assert_same_run(resumed.out, unbroken.out)

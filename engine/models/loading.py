@@ -139,7 +139,7 @@ def _read(source: Source, cfg: Options, auto_class: AutoClass) -> tuple[PreTrain
         if "mismatch" not in str(error):
             raise
         raise UserError(f"--model {source.name}: its weights do not have the sizes that its config gives") from None
-    quantize.keep_trainable(model)
+    quantize.settle(model)
     return model, sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
 
 

@@ -1,6 +1,7 @@
 """Putting an adapter on a model: which layers a new one adapts, and strict loading of anyone's."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import cast
 
 from engine import log, state, zero
@@ -112,10 +113,18 @@ def inject(model: PreTrainedModel, config: peft.PeftConfig, cfg: Options) -> pef
     config.base_model_name_or_path = model.name_or_path
     config.revision = cfg.commit
     try:
-        with partitioned(cfg):
+        with _readable(model, config, cfg):
             return peft.get_peft_model(model, config, autocast_adapter_dtype=False)
     except ValueError as error:
         raise UserError(f"the adapter does not fit the model: {error}") from None
+
+
+def _readable(model: PreTrainedModel, config: peft.PeftConfig, cfg: Options) -> AbstractContextManager[object]:
+    """A block within which PEFT can read the base weights that it starts from, even if they are partitioned."""
+    if cfg.zero != 3 or not getattr(config, "trainable_token_indices", None) or torch.cuda.is_available():
+        return partitioned(cfg)
+    # PEFT gathers the rows of trainable tokens through CUDA. Without that, it is handed whole matrices.
+    return zero.whole(model.parameters())
 
 
 def wrap(model: PreTrainedModel, config: peft.PeftConfig, cfg: Options) -> peft.PeftModel:

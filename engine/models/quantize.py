@@ -1,5 +1,6 @@
 """QLoRA's base model: frozen linear layers in 4 or 8 bits, through bitsandbytes."""
 
+import logging
 import re
 from collections.abc import Sequence
 
@@ -37,9 +38,16 @@ def config_for(kind: str, skeleton: PreTrainedModel, dtype: torch.dtype, hot: Se
     )
 
 
-def keep_trainable(model: PreTrainedModel) -> None:
-    """On some CPUs, a first evaluation would repack the 4-bit weights into a form that has no backward pass."""
+def _is_news(record: logging.LogRecord) -> bool:
+    return "inputs will be cast" not in record.getMessage()
+
+
+def settle(model: PreTrainedModel) -> None:
+    """Turn off two habits of bitsandbytes in a model that has just been loaded."""
+    if getattr(model, "is_loaded_in_8bit", False):  # every call of every layer would log that it rounds through fp16
+        logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_news)
     for module in model.modules():
+        # On some CPUs, a first evaluation would repack the 4-bit weights into a form that has no backward pass.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
 
