@@ -9,18 +9,20 @@ from collections.abc import Iterable
 
 from engine import zero
 
+from peft import PeftModel
+from peft.utils import ModulesToSaveWrapper
 from torch import nn
 from transformers import PreTrainedModel
 
 
 def base(model: nn.Module) -> PreTrainedModel:
     """The transformers model, with any adapter's layers in place."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+    return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
 def active(module: nn.Module) -> nn.Module:
     """The copy that trains, where PEFT has wrapped a module to save it."""
-    if hasattr(module, "modules_to_save") and hasattr(module, "original_module"):
+    if isinstance(module, ModulesToSaveWrapper):
         return module.modules_to_save[module.active_adapters[0]]
     return module
 
@@ -69,6 +71,11 @@ def towers(model: PreTrainedModel) -> list[str]:
 def is_expert(name: str) -> bool:
     """Whether this module or parameter belongs to the experts among which a router chooses."""
     return re.search(r"(^|\.)experts(\.|$)", name) is not None
+
+
+def is_one_expert(name: str) -> bool:
+    """Whether it belongs to an expert that is a module of its own, which a batch may never call."""
+    return re.search(r"(^|\.)experts\.(expert_)?\d+\.", name) is not None
 
 
 def stacked_experts(model: nn.Module) -> list[str]:

@@ -11,6 +11,7 @@ from engine.models import freeze, parts, quantize
 from engine.packing.dropout import Dropout
 from engine.patterns import matches
 
+import torch.distributed as dist
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -31,6 +32,8 @@ def ready(module: ModuleT, cfg: Options) -> ModuleT:
         _check_trainable(model, cfg.precision, cfg.full)
         if cfg.grad_checkpoint:
             _recompute_activations(model)
+    if cfg.zero in (1, 2):
+        _refuse_separate_experts(module)
     if cfg.zero == 3:
         zero.fetch_by_layer(module)
         zero.gather_without_copies()
@@ -66,6 +69,16 @@ def _check_trainable(model: PreTrainedModel, precision: str, full: bool) -> None
     for name in getattr(model, "new_modules", ()):
         if not parts.trains(model.get_submodule(name)):
             log.warn_once(f"{name} is not from the base model, and it is frozen")
+
+
+def _refuse_separate_experts(module: nn.Module) -> None:
+    """Stages 1 and 2 reduce only the gradients that exist, so ranks that call different experts would mix them up."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return
+    if any(parts.is_one_expert(name) and weight.requires_grad for name, weight in module.named_parameters()):
+        raise UserError(
+            "this model's experts are separate modules, which train on several ranks only with --zero 3 or 0"
+        )
 
 
 def _recompute_activations(model: PreTrainedModel) -> None:
