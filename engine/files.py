@@ -1,5 +1,6 @@
-"""Digests, atomic writes and the cache folder."""
+"""Digests, text's encoding, outputs that appear whole, and the cache folder."""
 
+import codecs
 import hashlib
 import json
 import os
@@ -8,9 +9,11 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from engine.errors import UserError
+
+import webencodings
 
 
 def cache_dir(kind: str) -> Path:
@@ -22,10 +25,12 @@ def cache_dir(kind: str) -> Path:
 
 
 def digest(*values: Any) -> str:
+    """The SHA-256 of some values, taken as JSON."""
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def file_digest(path: Path) -> str:
+    """The SHA-256 of a file's content."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -94,6 +99,13 @@ def replacing(path: str | Path, folder: bool = False) -> Iterator[Path]:
             scratch.unlink(missing_ok=True)
 
 
+@contextmanager
+def writing(path: str | Path | None) -> Iterator[TextIO]:
+    """A UTF-8 file that appears whole or not at all. With no `path`, what is written is thrown away."""
+    with replacing(path or os.devnull) as scratch, scratch.open("w", encoding="utf-8") as file:
+        yield file
+
+
 def _is_stream(path: Path) -> bool:
     """Whether it is a pipe or a device, such as /dev/stdout, which is written to and never replaced."""
     return path.is_fifo() or path.is_char_device()
@@ -108,27 +120,37 @@ def _check_replaceable(named: str | Path, target: Path, folder: bool) -> None:
         raise UserError(f"{named} is a mount point or the current folder: name a new folder inside it")
 
 
+def codec(beginning: bytes, encoding: str = "utf-8") -> str:
+    """The codec for a file with this `beginning`: the one that its byte-order mark names, else `encoding`."""
+    fallback = webencodings.Encoding(encoding, codecs.lookup(encoding))
+    _, found = webencodings.decode(beginning[:3], fallback, errors="ignore")
+    return found.codec_info.name
+
+
 def read_text(path: str | Path, flag: str) -> str:
     """A small file that the user has written, and named in `flag`."""
     try:
         raw = Path(path).read_bytes()
-        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace("\r\n", "\n")
+        return raw.decode(codec(raw)).removeprefix("\ufeff").replace("\r\n", "\n")
     except (OSError, ValueError) as error:
         raise UserError(f"{flag} {path}: {getattr(error, 'strerror', 'save it as UTF-8')}") from None
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+    """Write a file as UTF-8, whole or not at all."""
+    with writing(path) as file:
+        file.write(text)
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:
     """Tensors are hard-linked where that is possible. Small files, which people edit, are copied."""
-    try:
-        (os.link if str(source).endswith(".safetensors") else shutil.copyfile)(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
+    if str(source).endswith(".safetensors"):
+        with suppress(OSError):
+            os.link(source, target)
+            return
+    shutil.copyfile(source, target)
 
 
 def to_json(value: Any) -> str:
+    """JSON for people to read."""
     return json.dumps(value, indent=2, default=str) + "\n"

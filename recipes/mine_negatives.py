@@ -20,6 +20,8 @@ from engine.rerank.groups import Group, Groups
 
 @dataclass(frozen=True, kw_only=True)
 class Config(templates.Scoring, Device, groups.Sources, Model):
+    """What to mine, and how."""
+
     data: tuple[str, ...] = flag((), "Queries with positives: a BEIR folder, qrels, pairs…", (bool, "given"))
     out: str = flag("", "The JSON Lines file to write.", (bool, "given"))
     negatives: int = flag(15, "Negatives a query, drawn from the window.", POSITIVE)
@@ -32,7 +34,8 @@ class Config(templates.Scoring, Device, groups.Sources, Model):
 
 def ranked(cfg: Config, world: distributed.World) -> Iterator[tuple[Group, Group]]:
     """Each query as it was judged, and as the retriever ranks it."""
-    depth = cfg.top_k or cfg.window[1]
+    _, last_rank = cfg.window
+    depth = cfg.top_k or last_rank
     judged = Groups(groups.read(cfg.data, replace(cfg, run=()), world, "data", "train"))
     judged.rows.refuse_overwriting(cfg.out)
     if cfg.run:
@@ -43,48 +46,65 @@ def ranked(cfg: Config, world: distributed.World) -> Iterator[tuple[Group, Group
             raise UserError("--run needs qrels as --data, with the run's query ids and every document in the corpus")
         yield from zip(judged, runs, strict=True)
     else:
-        sources = mining.corpus(cfg.data, cfg)
-        bm25 = mining.Bm25(groups.read_corpus(sources, cfg, world) if sources else mining.own_documents(judged))
-        yield from ((group, bm25(group, depth)) for group in mining.with_known_positives(judged))
+        corpus = mining.corpus(cfg.data, cfg)
+        bm25 = mining.Bm25(groups.read_corpus(corpus, cfg, world) if corpus else mining.own_documents(judged))
+        for group in mining.with_known_positives(judged):
+            yield group, bm25(group, depth)
+
+
+def windows(cfg: Config, world: distributed.World) -> Iterator[Group]:
+    """Each query's positives and then its window of negatives, with the teacher's scores if there is one."""
+    found = (mining.with_window(judged, ranking, *cfg.window) for judged, ranking in ranked(cfg, world))
+    if not cfg.teacher:
+        yield from found
+        return
+    teacher = None
+    while chunk := list(islice(found, 1024)):
+        teacher = teacher or Reranker.from_flags(cfg.teacher, cfg, world)
+        for group, scores in evaluation.score(teacher.scorer, chunk, world):
+            yield replace(group, teacher=scores)
 
 
 def training_groups(cfg: Config, world: distributed.World, counts: Counter[str]) -> Iterator[Group]:
-    teacher, rng = cfg.teacher and Reranker.from_flags(cfg.teacher, cfg, world), random.Random(cfg.seed)
-    windows = (mining.with_window(judged, found, *cfg.window) for judged, found in ranked(cfg, world))
-    while chunk := list(islice(windows, 1024)):
-        for group, scores in evaluation.score(teacher.scorer, chunk, world) if teacher else ((g, []) for g in chunk):
-            positives = sum(label > 0 for label in group.labels)
-            places = list(range(positives, len(group.docs)))
-            if scores and positives:
-                places = [at for at in places if scores[at] < max(scores[:positives]) - cfg.margin]
-                counts["likely false negatives dropped"] += len(group.docs) - positives - len(places)
-            drawn = sorted(rng.sample(places, min(cfg.negatives, len(places))))
-            if positives and drawn:
-                yield replace(group, teacher=scores or None).take([*range(positives), *drawn])
-            else:
-                counts["queries left out for want of a positive or a negative"] += 1
+    """Each query with its positives and a draw of negatives. What is left out is added to `counts`."""
+    rng = random.Random(cfg.seed)
+    for group in windows(cfg, world):
+        positives = [at for at, label in enumerate(group.labels) if label > 0]
+        negatives = [at for at, label in enumerate(group.labels) if label == 0]
+        if group.teacher and positives:
+            ceiling = max(group.teacher[at] for at in positives) - cfg.margin
+            kept = [at for at in negatives if group.teacher[at] < ceiling]
+            counts["likely false negatives dropped"] += len(negatives) - len(kept)
+            negatives = kept
+        drawn = sorted(rng.sample(negatives, min(cfg.negatives, len(negatives))))
+        if positives and drawn:
+            yield group.take(positives + drawn)
+        else:
+            counts["queries left out for want of a positive or a negative"] += 1
 
 
 def main(cfg: Config) -> Path:
-    world, counts, out = distributed.start(cfg), Counter[str](), Path(cfg.out)
+    """Write the rows to `--out`, which is left as it was if there are none."""
+    world = distributed.start(cfg)
     if cfg.model:
         raise UserError("a reranker helps with mining as the --teacher, not as --model")
     if cfg.top_k and cfg.teacher:
         raise UserError("--top-k writes the retriever's own candidates, so it takes no --teacher")
+    counts = Counter[str]()
     if cfg.top_k:
-        rows = (mining.candidate_row(found) for _, found in ranked(cfg, world))
+        rows = (mining.candidate_row(ranking) for _, ranking in ranked(cfg, world))
     else:
         rows = (mining.training_row(group) for group in training_groups(cfg, world, counts))
-    if world.rank == 0:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with files.replacing(out) as scratch, scratch.open("w", encoding="utf-8") as file:
-            for row in rows:
-                file.write(json.dumps(row, ensure_ascii=False) + "\n")
-                counts["queries written"] += 1
-    for _ in rows:  # the other ranks' share of the teacher's work
-        pass
-    log.say(f"{out}: " + (", ".join(f"{count:,} {what}" for what, count in counts.items()) or "no queries"))
-    return out
+    # Every rank goes through the rows, for its share of the teacher's work.
+    with files.writing(cfg.out if world.rank == 0 else None) as out:
+        for row in rows:
+            out.write(json.dumps(row, ensure_ascii=False) + "\n")
+            counts["queries written"] += 1
+        summary = ", ".join(f"{count:,} {what}" for what, count in counts.items())
+        if not counts["queries written"]:
+            raise UserError(f"nothing was found, so {cfg.out} is not written: {summary}")
+    log.say(f"{cfg.out}: {summary}")
+    return Path(cfg.out)
 
 
 if __name__ == "__main__":

@@ -6,10 +6,9 @@ The last line of the output is one JSON object with the metrics.
 import json
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from engine import distributed, log
+from engine import distributed, files, log
 from engine.config import POSITIVE, SHARE, Device, Model, flag, flags
 from engine.errors import UserError
 from engine.rerank import Reranker, evaluation, groups, reading, templates, trec
@@ -18,6 +17,8 @@ from engine.rerank.options import LIST_SIZE
 
 @dataclass(frozen=True, kw_only=True)
 class Config(templates.Scoring, Device, groups.Sources, Model):
+    """What to score, and where to write it."""
+
     model: str = flag("cross-encoder/ms-marco-MiniLM-L6-v2", "A checkpoint, an export, or a Hugging Face name.")
     base: str | None = flag(None, "Where an adapter's base model is now. None: where it was in training.")
     data: tuple[str, ...] = flag((), "Candidates in any training format, or qrels with --run.", (bool, "given"))
@@ -28,30 +29,49 @@ class Config(templates.Scoring, Device, groups.Sources, Model):
     listwise: int = flag(0, "Order this many of the best by a listwise prompt.", LIST_SIZE)
     metrics: tuple[str, ...] = flag(evaluation.MEASURES, "Measures, as ir-measures names them.", (bool, "given"))
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.out and self.qrels_out and os.path.realpath(self.out) == os.path.realpath(self.qrels_out):
+            raise UserError(f"--out and --qrels-out are both {self.out}: each needs a file of its own")
 
-def main(cfg: Config) -> dict[str, Any]:
-    world = distributed.start(cfg)
-    metrics, lines = evaluation.Metrics(cfg.metrics), trec.Lines()
+
+def load_data(cfg: Config, world: distributed.World) -> groups.Groups:
+    """The candidates, checked against the flags before any weights are loaded."""
     data = groups.Groups(groups.read(cfg.data, cfg, world, "data", "score"), depth=cfg.depth)
     if data.rows.facts["positives"] and not (data.rows.tags & reading.HAS_GRADES).any():
         log.warn(groups.NOTHING_TO_RANK)
-    for path in filter(None, (cfg.out, cfg.qrels_out)):
-        data.rows.refuse_overwriting(path)
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-    for bare in (at for at, group in enumerate(data if cfg.fuse else ()) if group.docs and not group.retriever):
-        raise UserError(f"{data.rows.place(bare)}: --fuse needs the retriever's scores, from --run or retriever_scores")
+    for path in (cfg.out, cfg.qrels_out):
+        if path:
+            data.rows.refuse_overwriting(path)
+    if cfg.qrels_out and not data.rows.facts["positives"] and not any(group.missed for group in data):
+        raise UserError(f"the data has no positives, so --qrels-out {cfg.qrels_out} would be empty")
+    if cfg.fuse:
+        for at, group in enumerate(data):
+            if group.docs and not group.retriever:
+                place = data.rows.place(at)
+                raise UserError(f"{place}: --fuse needs the retriever's scores, from --run or retriever_scores")
+    return data
+
+
+def main(cfg: Config) -> dict[str, Any]:
+    """Score the data, each rank its share. The files appear only once all of it is scored."""
+    world = distributed.start(cfg)
+    metrics = evaluation.Metrics(cfg.metrics)
+    data = load_data(cfg, world)
     reranker = Reranker.from_flags(cfg.model, cfg, world, cfg.base)
     reranker.builder.check(data, cfg.listwise)
-    paths = (path if path and world.rank == 0 else os.devnull for path in (cfg.out, cfg.qrels_out))
+    lines = trec.Lines()
     with (
-        open(next(paths), "w", buffering=1, encoding="utf-8") as run,
-        open(next(paths), "w", encoding="utf-8") as qrels,
+        files.writing(cfg.out if world.rank == 0 else None) as run,
+        files.writing(cfg.qrels_out if world.rank == 0 else None) as qrels,
     ):
         for group, scores in evaluation.score(reranker.scorer, data, world, listwise=cfg.listwise):
-            scores = trec.fuse(scores, group.retriever or [], cfg.fuse) if cfg.fuse else scores
+            if cfg.fuse:
+                scores = trec.fuse(scores, group.retriever or [], cfg.fuse)
             metrics.add(group, scores)
-            for file, text in zip((run, qrels), lines(group, scores), strict=True):
-                file.write(text)
+            run_lines, qrels_lines = lines(group, scores)
+            run.write(run_lines)
+            qrels.write(qrels_lines)
     result = metrics.result("data") | metrics.counts
     log.say(json.dumps(result))
     return result

@@ -124,6 +124,7 @@ def test_qrels_with_a_run_count_what_the_retriever_missed(beir):
 def test_mining_fusion_and_distillation(beir, model):
     mine, qrels = {"recipe": "mine_negatives", "data": beir}, beir / "qrels/train.tsv"
     train = {"model": model("bert"), "train": beir / "taught"}
+    (beir / "strict").write_text("earlier")
     bm25, windowed, taught, strict, lists, fused, positives_only, dry, *distilled = rig.launch(
         2,
         mine | {"out": beir / "bm25", "window": (1, 4)},
@@ -147,7 +148,7 @@ def test_mining_fusion_and_distillation(beir, model):
     )  # d1 repeats the positive
     assert plain(read(windowed.out)) == [("red cat", ["red cat", "red fish"], [2, 0])]
     assert all(len(group.teacher) == len(group.docs) > 1 for group in read(taught.out))
-    assert strict.out.read_text() == "" and "8 likely false negatives dropped" in strict.output
+    assert strict.out.read_text() == "earlier" and "8 likely false negatives dropped" in strict.error
     assert [(group.labels, group.missed) for group in read(lists.out)] == [([2], []), ([0], [1])]
     assert json.loads(fused.output.splitlines()[-1])["AP"] == 0.5 and "mine_negatives" in positives_only.error
     assert "[CLS]red cat[SEP]red cat[SEP]" in dry.output and not dry.out.exists()

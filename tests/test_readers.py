@@ -167,7 +167,8 @@ def test_anything_is_read_or_refused_by_name(content):
         ("query,document,label\nq,café,1\n".encode("cp1252"), ":2: the text is not valid UTF-8"),
         ("query,document,label\nq,d,1\n".encode("utf-16-le"), "byte-order mark"),
         ("Frage,Antwort,Note\na b,c d,1\n", ":2: no candidates among the fields ['frage', 'antwort', 'note']"),
-        ("Search query,Passage text,Judgement\na b,c d,Good\n", ":1: can't tell what the columns"),
+        ("Search query,Passage text,Judgement\na b,c d,Good\n", ":2: no candidates among the fields ['search"),
+        ("what is it,it is a thing,Good\n", ":1: can't tell what the columns"),
         ("My export\na b,c d,1\na b,e f,0\n", "delete a title"),
         ("query,document,label\nq,d,5e9\n", "a label is over 1,000,000"),
         ("query,label,label\nq,1,1\n", "the column label appears twice"),
@@ -221,7 +222,7 @@ def test_the_index_is_made_once_and_again_when_the_file_changes(tmp_path, monkey
     path = tiny.write(tmp_path / "data", tiny.groups(3))
     first = read(path)
     with monkeypatch.context() as patched:
-        patched.setattr(containers, "records", None)
+        patched.setattr(containers, "read", None)
         assert read(path) == first
     assert len(read(tiny.write(path, tiny.groups(4)))) == 4
 

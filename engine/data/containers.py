@@ -1,173 +1,180 @@
-"""Any file or dataset as a stream of records. The container is recognised by its content."""
+"""A file as a stream of records. Its container (JSON, a table, Parquet…) is recognised by its content."""
 
 import csv
-import gzip
 import io
-import itertools
 import json
+import math
+import os
 import re
-import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, TextIO
 
-from engine.data import tables
+from engine import files, log
+from engine.data import jsons, sources, tables
 from engine.data.tables import Record
-from engine.data.values import BadRow
+from engine.data.values import ClassNumber
 from engine.errors import UserError, require
 
-MAX_ROW, MAX_DEPTH = 1 << 25, 64  # characters, and levels of nesting
-HUB = "hf:"  # hf:NAME or hf:NAME:SPLIT
-_TOO_LONG = f"a row is longer than the limit of {MAX_ROW:,} characters"
-_TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
+from xopen import xopen
+
+MAX_ROW = 1 << 25  # characters
+_MEGABYTE = 1 << 20
+_DOCUMENTS = (".md", ".markdown", ".rst", ".html", ".htm", ".xml", ".rtf", ".pdf", ".docx", ".doc")
+_WRONG_BEGINNINGS = {
+    "version https://git-lfs": "is a Git LFS pointer, and the data was not downloaded: run git lfs pull",
+    "<!doctype html": "is a web page: download the raw file",
+    "<html": "is a web page: download the raw file",
+    "```": "begins with a Markdown code fence: delete the fence's two lines",
+}
 
 
-def _open(path: Path) -> IO[str]:
-    raw: Any = path.open("rb")
-    if raw.peek(2)[:2] == b"\x1f\x8b":
-        raw.close()
-        raw = gzip.open(path)  # noqa: SIM115
-    utf16 = raw.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
-    # Bytes that aren't UTF-8 pass as surrogates, and are reported with their row when it is stored.
-    return io.TextIOWrapper(raw, "utf-16" if utf16 else "utf-8-sig", errors="surrogateescape")
+@dataclass(frozen=True)
+class Hints:
+    """What a file can't say about itself."""
+
+    names: Collection[str]  # the columns that the format knows, by which a header is recognised
+    split: str = "train"  # chooses among a workbook's sheets
+    encoding: str = "utf-8"
+    prose: bool = False  # whether each line of a .txt file with no header is a text
+    raw_values: bool = False  # whether to keep Arrow's nulls and bare class numbers
 
 
-def _lines(path: Path) -> Iterator[str]:
-    with _open(path) as file:
+def read(path: Path, hints: Hints) -> Iterator[Record]:
+    """The file's records."""
+    suffix = Path(re.sub(r"\.(gz|bz2|xz|zst)$", "", path.name.lower())).suffix
+    try:
+        with path.open("rb") as file:
+            signature = file.read(6)
+        if suffix in _DOCUMENTS:
+            raise UserError(f"{path} is a document, and has no rows: put its texts into JSON Lines, CSV or .txt")
+        if signature.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+            yield from enumerate(_arrow_rows(path, signature, hints.raw_values), 1)
+        elif signature.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            yield from _workbook_records(path, hints.names, hints.split)
+        else:
+            yield from _text_records(path, suffix, hints)
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # each library has errors of its own for a damaged file
+        raise UserError(f"{path} can't be read: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _text_records(path: Path, suffix: str, hints: Hints) -> Iterator[Record]:
+    names = hints.names
+    encoding = hints.encoding
+    with _opened(path, encoding) as file:
+        head = file.read(_MEGABYTE).lstrip("\ufeff").lstrip()
+    if not head:
+        return
+    for beginning, problem in _WRONG_BEGINNINGS.items():
+        if head[:30].lower().startswith(beginning):
+            raise UserError(f"{path} {problem}")
+    if head[:200].count("\0") > len(head[:200]) / 10:
+        raise UserError(f"{path} is not text, or is UTF-16 with no byte-order mark: name that with --encoding utf-16le")
+    is_json = suffix.startswith(".json") or (suffix != ".tsv" and re.match(r'\{\s*"|\[\s*[{\["]', head))
+    if is_json and jsons.is_one_a_line(head, suffix, names):
+        yield from ((number, line) for number, line in enumerate(_lines(path, encoding), 1) if not line.isspace())
+    elif is_json:
+        with _opened(path, encoding) as file:
+            yield from jsons.Stream(path, file, MAX_ROW).records(names)
+    elif hints.prose and suffix == ".txt" and not tables.is_header(head.partition("\n")[0], names):
+        lines = enumerate(_lines(path, encoding), 1)
+        yield from ((number, {"text": line.rstrip("\n")}) for number, line in lines if line.strip())
+    else:
+        csv.field_size_limit(MAX_ROW)
+        yield from tables.records(path, lambda: _lines(path, encoding), names, suffix)
+
+
+class _FileWithProgress(io.FileIO):
+    """Opened by its descriptor, so that xopen sees no name, and goes by the content."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(os.open(path, os.O_RDONLY))
+        self.progress = log.Progress(f"reading {path.name}, MB", math.ceil(path.stat().st_size / _MEGABYTE))
+
+    def readinto(self, buffer: Any) -> int | None:
+        if self.tell() // _MEGABYTE > self.progress.done:
+            self.progress.advance()
+        return super().readinto(buffer)
+
+
+@contextmanager
+def _opened(path: Path, encoding: str) -> Iterator[TextIO]:
+    with _FileWithProgress(path) as raw, closing(raw.progress):
+        binary = io.BufferedReader(xopen(io.BufferedReader(raw), "rb", threads=0), _MEGABYTE)
+        # Bytes that the encoding lacks pass as surrogates, and are reported with their row when it is stored.
+        with io.TextIOWrapper(binary, files.codec(binary.peek(3), encoding), "surrogateescape") as text:
+            yield text
+
+
+def _lines(path: Path, encoding: str) -> Iterator[str]:
+    with _opened(path, encoding) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW + 1), ""), 1):
             if len(line) > MAX_ROW:
-                raise UserError(f"{path}:{number}: {_TOO_LONG}")
-            yield line.lstrip("\ufeff")
+                raise UserError(f"{path}:{number}: a row is longer than the limit of {MAX_ROW:,} characters")
+            yield line.lstrip("\ufeff")  # files that were joined repeat their byte-order mark
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    record = dict(pairs)
-    if len(record) < len(pairs):
-        raise BadRow(f"the key {next(k for k in record if sum(k == key for key, _ in pairs) > 1)!r} appears twice")
-    return record
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique, strict=False)
-
-
-def _checked(value: Any, text: str) -> Any:
-    if text.count("[") + text.count("{") <= MAX_DEPTH or isinstance(value, str):
-        return value
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        level = [inner for outer in level for inner in (outer.values() if isinstance(outer, dict) else outer)]
-        level = [inner for inner in level if isinstance(inner, list | dict)]
-    return BadRow(_TOO_DEEP) if level else value
-
-
-def _parse(text: str) -> Any:
-    try:
-        return _checked(_DECODER.decode(text), text)
-    except RecursionError:
-        return BadRow(_TOO_DEEP)
-    except BadRow as problem:
-        return problem
-    except ValueError as error:
-        return BadRow(f"not valid JSON: {getattr(error, 'msg', error)} at column {getattr(error, 'colno', 1)}")
-
-
-def _json_stream(path: Path, in_list: bool) -> Iterator[Record]:
-    """The items of a JSON list, or objects spread over several lines, without holding the file."""
-    gap, line, closed = re.compile(r"[\s,]*"), 1, not in_list
-    with _open(path) as file:
-        text = file.read(1 << 20)
-        start, at = 0, text.index("[") + 1 if in_list else 0
-        while True:
-            at = gap.match(text, at).end()  # type: ignore[union-attr]
-            line, start = line + text.count("\n", start, at), at
-            if not closed and text[at : at + 1] == "]":
-                closed, at = True, at + 1
-                continue
-            try:
-                value, at = _DECODER.raw_decode(text, at)
-            except (RecursionError, BadRow) as error:
-                raise UserError(f"{path}:{line}: {error if isinstance(error, BadRow) else _TOO_DEEP}") from None
-            except ValueError as error:
-                more = file.read(max(1 << 20, len(text) - start)) if len(text) - start <= MAX_ROW else ""
-                if more:
-                    text, start, at = text[start:] + more, 0, 0
-                    continue
-                if at == len(text) and closed:
-                    return
-                place = getattr(error, "pos", at)
-                cause = (
-                    _TOO_LONG + ", or is broken" if file.read(1) else f"not valid JSON: {getattr(error, 'msg', error)}"
-                )
-                raise UserError(f"{path}:{line + text.count(chr(10), start, place)}: {cause}") from None
-            yield line, _checked(value, text[start:at])
-
-
-def _json(path: Path, head: str) -> Iterator[Record]:
-    lines = [line for line in head.split("\n") if line.strip()][:20]
-    whole = sum(line[0] in "{[" and not isinstance(_parse(line), BadRow) for line in lines)
-    if head[0] == "[":
-        one_a_line = len(lines) > 1 and not isinstance(_parse(lines[0]), BadRow)
+def _arrow_rows(path: Path, signature: bytes, raw: bool) -> Iterator[dict[str, Any]]:
+    arrow = require("pyarrow", "parquet")
+    if signature.startswith(b"PAR1"):
+        parquet = require("pyarrow.parquet", "parquet").ParquetFile(path)
+        schema = parquet.schema_arrow
+        count = parquet.metadata.num_rows
+        batches = parquet.iter_batches(1024)
     else:
-        one_a_line = whole > 0 or path.name.removesuffix(".gz").endswith("l") and lines[0].strip() != "{"
-    if one_a_line:
-        yield from ((number, _parse(line)) for number, line in enumerate(_lines(path), 1) if not line.isspace())
-    else:
-        yield from _json_stream(path, head[0] == "[")
+        open_file = arrow.ipc.open_file if signature == b"ARROW1" else arrow.ipc.open_stream
+        table = open_file(arrow.memory_map(str(path))).read_all()
+        schema = table.schema
+        count = table.num_rows
+        batches = table.to_batches(1024)
+    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = described.get("info", {}).get("features", {})
+    with closing(log.Progress(f"reading {path.name}", max(count, 1))) as progress:
+        for batch in batches:
+            for row in batch.to_pylist():
+                yield {name: _as_written(value, features.get(name), raw) for name, value in row.items()}
+            progress.advance(max(len(batch), 1))
 
 
-def _dataset(source: str, split: str, watch: Callable[[Any], None]) -> Iterator[Record]:
-    datasets = require("datasets", "datasets")
-    datasets.disable_progress_bars()
-    name, _, named = source.removeprefix(HUB).partition(":")
-    try:
-        saved = any(Path(name, marker).exists() for marker in ("state.json", "dataset_dict.json"))
-        data = (datasets.load_from_disk if saved else datasets.load_dataset)(name)
-    except Exception as error:
-        raise UserError(f"{source}: datasets can't load it: {str(error).splitlines()[0]}") from None
-    if isinstance(data, dict):
-        wanted = [named] if named else ["train"] if split == "train" else ["dev", "validation"]
-        if not (
-            found := [key for key in wanted if key in data] or (list(data) if len(data) == 1 and not named else [])
-        ):
-            raise UserError(f"{source} has the splits {', '.join(data)}: name one as {HUB}{name}:SPLIT")
-        data = data[found[0]]
-    for file in (
-        *(entry["filename"] for entry in data.cache_files),
-        *((name, *Path(name).rglob("*")) if Path(name).is_dir() else ()),
-    ):
-        watch(file)
-    yield from enumerate(data, 1)
+def _as_written(value: Any, feature: Any, raw: bool) -> Any:
+    """An Arrow value as it was before it was stored. `feature` is the `datasets` library's note on its type."""
+    if isinstance(feature, list):
+        feature = {"feature": feature[0]}
+    feature = feature if isinstance(feature, dict) else {}
+    if isinstance(value, dict):  # Arrow gives each object the keys of all, with nulls for those that it lacked
+        return {key: _as_written(part, feature.get(key), raw) for key, part in value.items() if raw or part is not None}
+    if isinstance(value, list):
+        return [_as_written(item, feature.get("feature"), raw) for item in value]
+    if feature.get("_type") == "Json" and isinstance(value, str):
+        return json.loads(value)
+    if feature.get("_type") == "ClassLabel" and isinstance(value, int) and not raw:
+        value = ClassNumber(value)
+        value.names = feature["names"]
+    return value
 
 
-def records(
-    source: str, names: Collection[str], split: str, watch: Callable[[Any], None], prose: bool = False
-) -> Iterator[Record]:
-    """(line or row number, record). `watch` is told of every file that is read.
+def _workbook_records(path: Path, names: Collection[str], split: str) -> Iterator[Record]:
+    workbook = require("python_calamine", "excel").CalamineWorkbook.from_path(path)
+    sheets: dict[str, list[Record]] = {}
+    for name in workbook.sheet_names:
+        sheet = workbook.get_sheet_by_name(name)
+        rows = enumerate(sheet.to_python(), sheet.start[0] + 1) if sheet.start else ()
+        sheets[name] = [(number, list(map(_cell, cells))) for number, cells in rows if set(cells) != {""}]
+    filled = [name for name, rows in sheets.items() if rows]
+    with_header = [name for name in filled if tables.known_header(sheets[name], names) is not None]
+    chosen = sources.of_split(with_header or filled, split)
+    if filled and len(chosen) != 1:
+        raise UserError(f"{path} has the sheets {', '.join(filled)}: save the one to read as a file of its own")
+    if len(filled) > 1:
+        log.warn(f"{path}: of the sheets {', '.join(filled)}, only {chosen[0]} is read")
+    for name in chosen:
+        yield from tables.named(path, iter(sheets[name]), names)
 
-    With `prose`, each line of a .txt file with no header is a text.
-    """
-    path = Path(source)
-    if source.startswith(HUB) or path.is_dir():
-        yield from _dataset(source, split, watch)
-        return
-    watch(path)
-    csv.field_size_limit(MAX_ROW)
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    try:
-        with _open(path) as file:
-            head = file.read(1 << 20).lstrip()
-        if head.startswith("PAR1"):
-            batches = require("pyarrow.parquet", "parquet").ParquetFile(path).iter_batches(1024)
-            yield from enumerate(itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1)
-        elif "\0" in head[:200]:
-            raise UserError(
-                f"{path} is not UTF-8, or UTF-16 with a byte-order mark: save it as UTF-8 CSV or JSON Lines"
-            )
-        elif head and (suffix.startswith(".json") or re.match(r'\{\s*"|\[\s*[{\["]', head)) and suffix != ".tsv":
-            yield from _json(path, head)
-        elif prose and suffix == ".txt" and not tables.is_header(head.partition("\n")[0], names):
-            yield from ((at, {"text": line.rstrip("\n")}) for at, line in enumerate(_lines(path), 1) if line.strip())
-        elif head:
-            yield from tables.records(path, lambda: _lines(path), names, suffix)
-    except (OSError, EOFError, zlib.error, ValueError) as error:
-        raise UserError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+
+def _cell(value: object) -> str:
+    """A workbook holds 7 as 7.0."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)

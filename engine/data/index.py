@@ -1,24 +1,30 @@
-"""Checked rows in an SQLite file in the cache: made once per host, read by index, held by no rank."""
+"""Checked rows in an SQLite file in the cache: made once per host, read by position, held by no rank."""
 
 import hashlib
 import json
+import marshal
 import os
 import sqlite3
 from array import array
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from engine import files, log
-from engine.data import containers, fields
+from engine.data import containers, fields, jsons, parallel, sources
+from engine.data.tables import Record
 from engine.data.values import BadRow, shown
 from engine.errors import UserError
 
 import numpy as np
 import orjson
 
+if TYPE_CHECKING:
+    from engine.config import Reading
+
 SHOWN = 20  # bad rows that one message lists
+Take = Callable[[Any, str], Any]  # is given a record and its place, which is FILE:LINE
 _SCHEMA = """
     PRAGMA page_size = 32768; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
     CREATE TABLE rows (body BLOB, place TEXT);
@@ -29,170 +35,258 @@ _SCHEMA = """
 """
 
 
+class Misread(BadRow):
+    """A bad row whose cause is how the whole file is read, so that skipping such rows is bad advice."""
+
+
 def encode(value: Any) -> bytes:
+    """A value as JSON. Bytes are taken to be that already."""
     try:
-        return orjson.dumps(value, default=list)
+        return value if isinstance(value, bytes) else orjson.dumps(value, default=list)
     except orjson.JSONEncodeError:
-        raise BadRow("the text is not valid UTF-8: save the file as UTF-8") from None
+        raise Misread("the text is not valid UTF-8: name its encoding with --encoding, such as cp1252") from None
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+class _Converter:
+    """Gives one file's records to a format, and sees what that leaves unread. It may run in another process."""
+
+    def __init__(self, name: str, columns: fields.Columns, convert: Take) -> None:
+        self.name = name
+        self.columns = columns
+        self.convert = convert
+        self.count = 0
+        self.layouts: set[tuple[str, ...]] = set()
+
+    def __call__(self, numbered: Record) -> tuple[str, Any, list[str], set[str] | None]:
+        """The place, the format's result or a BadRow, warnings, and perhaps the entries of --columns found so far."""
+        number, raw = numbered
+        place = f"{self.name}:{number}"
+        self.count += 1
+        try:
+            raw = jsons.parse(raw) if isinstance(raw, str) else raw
+            record = self.columns(raw)
+            layout = tuple(record) if isinstance(record, dict) else ()
+            if self.count > parallel.ALONE and layout in self.layouts:  # watching is slow
+                return place, self.convert(record, place), [], None
+            record = fields.watched(record)
+            result = self.convert(record, place)
+        except BadRow as problem:
+            return place, problem, [], self.columns.found
+        self.layouts.add(layout)
+        warnings = []
+        if self.count == 1 and isinstance(raw, list):
+            warnings.append(f"there is no header, so {shown(raw)} is a row of data")
+        elif self.count == 1 and any(map(str.isdigit, self.columns.names)):
+            warnings.append(f"{shown(list(raw))} names the fields, and is no row of data")
+        if unread := dict.fromkeys(fields.unread(record)):
+            warnings.append(f"not read: {', '.join(unread)}")
+        return place, result, warnings, self.columns.found
 
 
 class Builder:
-    """Takes a format's rows as they are read, and keeps account of the bad ones."""
+    """Takes a format's rows as they are read, and keeps account of the bad ones. `split` is train, dev or score."""
 
-    def __init__(self, db: sqlite3.Connection, cfg: Any, split: str) -> None:
-        self.db, self.cfg, self.split = db, cfg, split
+    def __init__(self, db: sqlite3.Connection, cfg: "Reading", split: str) -> None:
+        self.db = db
+        self.cfg = cfg
+        self.split = split
         self.facts: dict[str, Any] = {"formats": [], "warnings": {}}  # whatever a format wants to find again
-        self.problems: list[str] = []
         self.prose = False  # whether a .txt file with no header holds one text a line
-        self.tags, self.keys, self.hash = array("B"), array("q"), hashlib.sha256()
-        self.files = array("i")
-        self.positions: dict[str, int] = {}  # of each source among the sources
+        self.problems: list[str] = []
+        self.may_skip = True  # whether --skip-bad-rows is fair advice for the problems
         self.mapped: set[str] = set()  # the entries of --columns that some file has had
+        self.positions: dict[str, int] = {}  # for a source and each of its files, its position among the sources
+        self.hash = hashlib.sha256()
+        self.tags = array("B")
+        self.keys = array("q")
+        self.files = array("i")
 
-    def watch(self, path: Any) -> None:
-        self.db.execute("INSERT OR IGNORE INTO watched VALUES (?, ?)", (os.path.abspath(path), files.stamp(path)))
+    def watch(self, path: str | Path) -> None:
+        """Have the index made again when this file, folder or glob changes."""
+        self.db.execute("INSERT OR IGNORE INTO watched VALUES (?, ?)", (str(path), sources.stamp(str(path))))
 
-    def read(self, source: str, names: Collection[str], take: Callable[[Any, str], None], kind: str = "") -> None:
-        """Give each record of a file, with its place, to `take`, which may raise BadRow.
+    def read(
+        self, source: str, names: Collection[str], take: Take, kind: str = "", convert: Take | None = None
+    ) -> None:
+        """Give each record of a source, with its place, to `take`, which may raise BadRow.
 
         A table's header is recognised by `names`. `kind` is for a file beside the data, such as the corpus.
+        With `convert`, records go to that first, on every core, and `take` gets its results. It must change nothing.
         """
-        columns, layouts = fields.Columns(self.cfg.columns, kind), set[Any]()
-        records = containers.records(source, {*names, *columns.names}, self.split, self.watch, self.prose)
-        for count, (number, raw) in enumerate(records):
-            place = f"{source}:{number}"
-            try:
-                record = columns(raw)
-                if not count and isinstance(raw, list):
-                    self.warn(place, f"there is no header, so {shown(raw)} is a row of data")
-                elif not count and any(map(str.isdigit, columns.names)):
-                    self.warn(place, f"{shown(list(raw))} names the fields, and is no row of data")
-                # Watching is slow, so in a long file it is kept for rows with new fields.
-                if (layout := isinstance(record, dict) and tuple(record)) in layouts and count >= 1000:
-                    take(record, place)
-                    continue
-                take(record := fields.watched(record), place)
-                layouts.add(layout)
-                if unread := dict.fromkeys(fields.unread(record)):
-                    self.facts["warnings"].setdefault(f"not read: {', '.join(unread)}", [place, 1])
-            except BadRow as problem:
-                self.reject(place, problem)
-        self.mapped |= columns.found
+        listing = sources.expand(source, self.split)
+        self.watch(sources.location(source))
+        if listing.left_out:
+            self.warn(source, f"files that are left out: {', '.join(listing.left_out)}")
+        for path in listing.paths:
+            self.watch(path)
+            name = source if source.startswith(sources.HUB) and len(listing.paths) == 1 else path
+            if not kind:
+                self.positions.setdefault(name, self.positions.get(source, 0))
+            columns = fields.Columns(self.cfg.columns, kind)
+            known = {*names, *columns.names}
+            hints = containers.Hints(known, self.split, self.cfg.encoding, self.prose, self.cfg.raw_values)
+            records = containers.read(Path(path), hints)
+            converter = _Converter(name, columns, convert or take)
+            results = parallel.ordered_map(converter, records) if convert else map(converter, records)
+            for place, result, warnings, mapped in results:
+                if mapped:
+                    self.mapped |= mapped
+                for text in warnings:
+                    self.facts["warnings"].setdefault(_printable(text), [place, 1])
+                try:
+                    if isinstance(result, BadRow):
+                        raise result
+                    if convert:
+                        take(result, place)
+                except BadRow as problem:
+                    self.reject(place, problem)
+            if not converter.count:
+                self.warn(name, "the file has no rows")
 
     def reject(self, place: str, problem: BadRow) -> None:
-        message = f"{place}: {problem}".encode(errors="replace").decode()
+        """Note a bad row. Unless they are to be skipped, a screenful of them ends the reading."""
+        message = _printable(f"{place}: {problem}")
         if self.cfg.skip_bad_rows:
             self.db.execute("INSERT INTO skipped VALUES (?)", (message,))
-        else:
-            self.problems.append(message)
-            if len(self.problems) == SHOWN:
-                self.fail()
+            return
+        self.problems.append(message)
+        if isinstance(problem, Misread):
+            self.may_skip = False
+        if len(self.problems) == SHOWN:
+            self.fail()
 
     def fail(self) -> None:
-        if self.problems:
-            more = " and perhaps more" * (len(self.problems) == SHOWN)
-            raise UserError("\n  ".join(self.problems) + f"\nmend these rows{more}, or use --skip-bad-rows")
+        """Refuse the data if it has had bad rows."""
+        if not self.problems:
+            return
+        message = "\n  ".join(self.problems)
+        if self.may_skip:
+            more = " and perhaps more" if len(self.problems) == SHOWN else ""
+            message += f"\nmend these rows{more}, or use --skip-bad-rows"
+        raise UserError(message)
 
     def warn(self, place: str, text: str) -> None:
-        """Note something that was read, though perhaps not as meant."""
-        self.facts["warnings"].setdefault(text, [place, 0])[1] += 1
+        """Note something that was read, though perhaps not as meant. Repeats are counted."""
+        first_place, count = self.facts["warnings"].get(text, (place, 0))
+        self.facts["warnings"][text] = [first_place, count + 1]
 
     def recognised(self, source: str, name: str) -> None:
-        if (entry := f"{source}: {name}") not in self.facts["formats"]:
+        """Note the name of a source's format, for the report."""
+        entry = f"{source}: {name}"
+        if entry not in self.facts["formats"]:
             self.facts["formats"].append(entry)
 
-    def add(self, row: Any, place: str, tags: int = 0, key: Any = None) -> None:
-        """Store a row. `tags` are bits to choose rows by; equal `key`s mark rows that two sets should not share."""
+    def add(self, row: Any, place: str, tags: int = 0, key: Any = None, fingerprinted: Any = None) -> None:
+        """Store a row. `tags` are bits to choose rows by; equal `key`s mark rows that two sets should not share.
+
+        `fingerprinted` stands for the row in the data's fingerprint, where not all of the row counts.
+        """
         body = encode(row)
+        self.keys.frombytes(hashlib.blake2b(body if key is None else encode(key), digest_size=8).digest())
         self.db.execute("INSERT INTO rows VALUES (?, ?)", (body, place))
-        self.hash.update(body)
+        self.hash.update(body if fingerprinted is None else encode(fingerprinted))
         self.tags.append(tags)
         self.files.append(self.positions.get(place.rpartition(":")[0], 0))
-        self.keys.frombytes(hashlib.blake2b(body if key is None else encode(key), digest_size=8).digest())
 
 
 class Rows(Sequence[Any]):
-    """An index that is open for reading."""
+    """An index that is open for reading. `tags`, `keys` and `files` are arrays with a value for each row."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.db = sqlite3.connect(f"{path.absolute().as_uri()}?immutable=1", uri=True, check_same_thread=False)
         facts, tags, keys, positions = self.db.execute("SELECT * FROM meta").fetchone()
-        self.facts, self.tags, self.keys = (
-            json.loads(facts),
-            np.frombuffer(tags, np.uint8),
-            np.frombuffer(keys, np.int64),
-        )
-        self.files = np.frombuffer(positions, np.int32)  # for each row, its source's position in --train
+        self.facts = json.loads(facts)
         self.fingerprint: str = self.facts["fingerprint"]
+        self.tags = np.frombuffer(tags, np.uint8)
+        self.keys = np.frombuffer(keys, np.int64)
+        self.files = np.frombuffer(positions, np.int32)  # the position in --train of the row's source
 
     def __len__(self) -> int:
         return len(self.tags)
 
-    def _column(self, name: str, index: Any) -> Any:
-        return self.db.execute(f"SELECT {name} FROM rows WHERE rowid = ?", (range(len(self))[index] + 1,)).fetchone()[0]
-
     def __getitem__(self, index: Any) -> Any:
         return orjson.loads(self._column("body", index))
 
-    def place(self, index: Any) -> str:
+    def _column(self, name: str, index: int) -> Any:
+        rowid = range(len(self))[index] + 1
+        return self.db.execute(f"SELECT {name} FROM rows WHERE rowid = ?", (rowid,)).fetchone()[0]
+
+    def place(self, index: int) -> str:
+        """Where a row came from, as FILE:LINE."""
         return self._column("place", index)
 
     def refuse_overwriting(self, path: str) -> None:
-        if os.path.realpath(path) in {
-            os.path.realpath(file) for (file,) in self.db.execute("SELECT path FROM watched")
-        }:
+        """Refuse an output that is one of the files that these rows came from."""
+        inputs = (os.path.realpath(file) for (file,) in self.db.execute("SELECT path FROM watched"))
+        if os.path.realpath(path) in inputs:
             raise UserError(f"{path} is one of the input files: write to another")
 
     def report(self, name: str, counts: str) -> None:
         """Say what was recognised, found and left out."""
-        log.say(f"{name}: {counts} ({'; '.join(self.facts['formats'])})")
+        formats = self.facts["formats"]
+        more = f"; and {len(formats) - 5:,} more" if len(formats) > 5 else ""
+        log.say(f"{name}: {counts} ({'; '.join(formats[:5])}{more})")
         for text, (place, count) in self.facts["warnings"].items():
-            log.warn(f"{place}: {text}" + f" (and {count - 1:,} more)" * (count > 1))
-        if skipped := [problem for (problem,) in self.db.execute("SELECT * FROM skipped")]:
+            log.warn(f"{place}: {text}" + (f" (and {count - 1:,} more)" if count > 1 else ""))
+        skipped = [problem for (problem,) in self.db.execute("SELECT * FROM skipped")]
+        if not skipped:
+            return
+        lines = [f"{name}: skipped {len(skipped):,} bad rows", *skipped[:SHOWN]]
+        if len(skipped) > SHOWN and log.is_main():
             listing = self.path.with_suffix(".skipped.txt")
-            if log.is_main():
-                files.write_text(listing, "\n".join(skipped) + "\n")
-            rest = [f"… all are listed in {listing}"] * (len(skipped) > SHOWN)
-            log.warn("\n  ".join([f"{name}: skipped {len(skipped):,} bad rows", *skipped[:SHOWN], *rest]))
+            files.write_text(listing, "\n".join(skipped) + "\n")
+            lines.append(f"… all are listed in {listing}")
+        log.warn("\n  ".join(lines))
 
 
-def _is_current(path: Path) -> bool:
-    try:
-        with closing(Rows(path).db) as db:
-            return all(files.stamp(file) == stamp for file, stamp in db.execute("SELECT * FROM watched"))
-    except sqlite3.Error:
-        return False
-
-
-def index(sources: Sequence[str], cfg: Any, split: str, fill: Callable[[Builder], None], *key: Any) -> Rows:
+def index(sources: Sequence[str], cfg: "Reading", split: str, fill: Callable[[Builder], None], *key: Any) -> Rows:
     """The rows that `fill` adds, from the cache unless a file that it read, the reader's code or `key` has changed."""
     if not sources:
         raise UserError("there is no data: give --train")
-    code = [files.file_digest(p) for p in sorted({*Path(__file__).parent.glob("*.py"), *_beside(fill)})]
-    name = files.digest(os.getcwd(), sources, cfg.columns, cfg.skip_bad_rows, split, fill.__qualname__, code, key)
+    settings = (cfg.columns, cfg.skip_bad_rows, cfg.encoding, cfg.raw_values)
+    name = files.digest(os.getcwd(), sources, settings, split, code_digest(index), code_digest(fill), key)
     path = files.cache_dir("data") / f"{name[:32]}.sqlite"
     if not _is_current(path):
         with files.replacing(path) as scratch, closing(sqlite3.connect(scratch)) as db:
             db.executescript(_SCHEMA)
             builder = Builder(db, cfg, split)
-            builder.positions = {source: at for at, source in enumerate(sources)}
+            builder.positions = {source: sources.index(source) for source in sources}
             fill(builder)
-            for entry in (entry for entry in cfg.columns if entry not in builder.mapped and split != "dev"):
-                raise UserError(f"--columns {entry}: {', '.join(sources)} has no field {entry.partition('=')[2]!r}")
-            builder.fail()
-            if not builder.tags:
-                first = db.execute("SELECT * FROM skipped").fetchone()
-                raise UserError(
-                    f"{', '.join(sources)}: no rows" + (f" are left; the first: {first[0]}" if first else "")
-                )
-            facts = builder.facts | {"fingerprint": f"{len(builder.tags)} rows {builder.hash.hexdigest()[:16]}"}
-            meta = (json.dumps(facts), builder.tags, builder.keys, builder.files)
-            db.execute("INSERT INTO meta VALUES (?, ?, ?, ?)", meta)
-            db.commit()
+            _finish(builder, ", ".join(sources))
     return Rows(path)
 
 
-def _beside(function: Any) -> list[Path]:
+def code_digest(function: Callable[..., Any]) -> str:
+    """Changes with any Python file in the function's folder; or, where it has no file, with its own code."""
     source = Path(function.__code__.co_filename)
-    return list(source.parent.glob("*.py")) if source.is_file() else []
+    if not source.is_file():
+        return files.digest(marshal.dumps(function.__code__))
+    beside = sorted({source, *source.parent.glob("*.py")})
+    return files.digest(function.__qualname__, [files.file_digest(path) for path in beside])
+
+
+def _is_current(path: Path) -> bool:
+    try:
+        with closing(Rows(path).db) as db:
+            return all(sources.stamp(name) == stamp for name, stamp in db.execute("SELECT * FROM watched"))
+    except sqlite3.Error:
+        return False
+
+
+def _finish(builder: Builder, names: str) -> None:
+    for entry in builder.cfg.columns:
+        if entry not in builder.mapped and builder.split != "dev":  # a dev set may have our names already
+            raise UserError(f"--columns {entry}: {names} has no field {entry.partition('=')[2]!r}")
+    builder.fail()
+    if not builder.tags:
+        skipped = builder.db.execute("SELECT * FROM skipped").fetchone()
+        raise UserError(f"{names}: no rows" + (f" are left; the first: {skipped[0]}" if skipped else ""))
+    facts = builder.facts | {"fingerprint": f"{len(builder.tags)} rows {builder.hash.hexdigest()[:16]}"}
+    meta = (json.dumps(facts), builder.tags, builder.keys, builder.files)
+    builder.db.execute("INSERT INTO meta VALUES (?, ?, ?, ?)", meta)
+    builder.db.commit()

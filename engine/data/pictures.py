@@ -1,10 +1,11 @@
-"""Pictures as people have them, from local paths only."""
+"""Pictures as people have them: local files, or bytes inside the data."""
 
 import functools
+import hashlib
 import os
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from engine import files
 from engine.data.index import Builder, Rows
@@ -13,24 +14,29 @@ from engine.errors import require
 
 import numpy as np
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 MAX_PIXELS = 80_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 
 class Picture(NamedTuple):
-    digest: str  # of the file's content
+    """A checked file: its content's digest, and its size when upright."""
+
+    digest: str
     path: str
-    width: int  # upright
+    width: int
     height: int
 
 
-def load(path: str) -> Any:
+def load(path: str) -> "Image":
     """The picture upright and in RGB, with white behind what is transparent."""
-    pillow, operations = require("PIL.Image", "pictures"), require("PIL.ImageOps", "pictures")
+    pillow = require("PIL.Image", "pictures")
     with warnings.catch_warnings(action="ignore"), pillow.open(path, formats=FORMATS) as image:
         if image.width * image.height > MAX_PIXELS or max(image.size) > 200 * min(image.size):
             raise ValueError(f"{image.width}×{image.height} is over {MAX_PIXELS:,} pixels, or narrower than 1:200")
-        image = operations.exif_transpose(image)
+        image = require("PIL.ImageOps", "pictures").exif_transpose(image)
     if image.mode in ("I", "F"):
         raise ValueError("its 32-bit values have no agreed range: save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # 16-bit grey, which a conversion would clip to white
@@ -54,9 +60,19 @@ def describe(path: str) -> Picture:
 
 def sample() -> Picture:
     """A picture to check a model with."""
-    with files.replacing(path := files.cache_dir("embedded") / "gradient.png") as scratch:
+    path = files.cache_dir("embedded") / "gradient.png"
+    with files.replacing(path) as scratch:
         require("PIL.Image", "pictures").radial_gradient("L").save(scratch, "PNG")
     return describe(str(path))
+
+
+def extracted(content: bytes) -> str:
+    """The path of a file in the cache that holds a picture from inside the data."""
+    path = files.cache_dir("extracted").absolute() / hashlib.sha256(content).hexdigest()[:32]
+    if not path.exists():
+        with files.replacing(path) as scratch:
+            scratch.write_bytes(content)
+    return str(path)
 
 
 def add(builder: Builder, name: str, folder: str) -> str:
@@ -71,4 +87,5 @@ def add(builder: Builder, name: str, folder: str) -> str:
 
 
 def find(rows: Rows, digest: str) -> Picture:
+    """The picture that a row refers to."""
     return Picture(*rows.db.execute("SELECT * FROM pictures WHERE digest = ?", (digest,)).fetchone())

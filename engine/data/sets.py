@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from engine import log
 from engine.data.index import Rows
@@ -12,13 +12,19 @@ from engine.errors import UserError
 
 import numpy as np
 
+if TYPE_CHECKING:
+    from engine.config import Data
+
 
 def _named(entries: Sequence[str]) -> dict[str, str]:
     """`--dev [NAME=]PATH…` as paths by name. A lone unnamed set is `dev`; several take their files' names."""
     sets: dict[str, str] = {}
     for entry in entries:
-        name, _, path = ("", "", entry) if os.path.exists(entry) or "=" not in entry else entry.partition("=")
-        name = name or ("dev" if len(entries) == 1 else Path(path).name.split(".")[0])
+        name, path = "", entry
+        if "=" in entry and not os.path.exists(entry):
+            name, path = entry.split("=", 1)
+        if not name:
+            name = "dev" if len(entries) == 1 else Path(path).name.split(".")[0]
         if name in sets or "/" in name:
             raise UserError(f"--dev {entry}: each set needs a name of its own, without a slash, as NAME=PATH")
         sets[name] = path
@@ -26,7 +32,7 @@ def _named(entries: Sequence[str]) -> dict[str, str]:
 
 
 def load(
-    cfg: Any,
+    cfg: "Data",
     world: World,
     read: Callable[[Sequence[str], str, Rows | None], Rows],
     default: Callable[[], dict[str, tuple[str, ...]]],
@@ -37,6 +43,7 @@ def load(
     train = read(paths["train"], "train", None)
     dev = {name: read([path], name, train) for name, path in _named(cfg.dev or paths["dev"]).items()}
     for name, rows in dev.items():
-        if shared := int(np.isin(rows.keys, train.keys).sum()):
+        shared = np.count_nonzero(np.isin(rows.keys, train.keys))
+        if shared:
             log.warn(f"{shared:,} of the {len(rows):,} {what} of {name} are in the training data too")
     return train, dev

@@ -17,6 +17,8 @@ _SKIPPED = re.compile(r"site-packages|dist-packages|test|idlelib|lib2to3|turtled
 
 
 class Definition(NamedTuple):
+    """A documented function or class."""
+
     summary: str  # the docstring's first sentence
     code: str  # without the docstring
     is_class: bool
@@ -34,11 +36,14 @@ def _definitions(path: Path) -> Iterator[Definition]:
 
 def modules(split: str) -> list[list[Definition]]:
     """Each module's definitions. A fifth of the modules are `dev`, the rest `train`."""
-    root, found = Path(sysconfig.get_path("stdlib")), []
+    root = Path(sysconfig.get_path("stdlib"))
+    found = []
     for path in sorted((*root.glob("*.py"), *root.glob("*/*.py"))):
         name = path.relative_to(root).as_posix()
-        if not _SKIPPED.search(name) and (zlib.crc32(name.encode()) % 5 == 0) == (split == "dev"):
-            found.append(list({definition.summary: definition for definition in _definitions(path)}.values()))
+        is_dev = zlib.crc32(name.encode()) % 5 == 0
+        if is_dev == (split == "dev") and not _SKIPPED.search(name):
+            by_summary = {definition.summary: definition for definition in _definitions(path)}
+            found.append(list(by_summary.values()))
     return found
 
 
@@ -49,10 +54,9 @@ def embedded(make: Callable[[str, random.Random], Iterable[Any]], size: dict[str
     paths = {split: folder / make.__name__ / f"{split}.jsonl" for split in size}
     for split, path in paths.items():
         if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
             rng = random.Random(0)
-            rows = list({json.dumps(row): None for row in make(split, rng)})
-            files.write_text(path, "".join(row + "\n" for row in rng.sample(rows, min(size[split], len(rows)))))
+            rows = list(dict.fromkeys(json.dumps(row) + "\n" for row in make(split, rng)))
+            files.write_text(path, "".join(rng.sample(rows, min(size[split], len(rows)))))
     return {split: (str(path),) for split, path in paths.items()}
 
 
@@ -65,7 +69,8 @@ def code_search(split: str, rng: random.Random) -> Iterator[dict[str, Any]]:
     negatives = 3 if split == "train" else 9
     for functions in map(_functions, modules(split)):
         for function in functions:
-            if len(others := sorted({other.code for other in functions} - {function.code})) >= negatives:
+            others = sorted({other.code for other in functions} - {function.code})
+            if len(others) >= negatives:
                 yield {"query": function.summary, "pos": [function.code], "neg": rng.sample(others, negatives)}
 
 
@@ -73,7 +78,8 @@ def class_or_function(split: str, rng: random.Random) -> Iterator[dict[str, Any]
     """A summary, labelled with the kind of thing that it describes; as many of one as of the other."""
     every = [definition for module in modules(split) for definition in module]
     classes = [definition for definition in every if definition.is_class]
-    for definition in classes + rng.sample([d for d in every if not d.is_class], len(classes)):
+    functions = [definition for definition in every if not definition.is_class]
+    for definition in classes + rng.sample(functions, len(classes)):
         yield {"text": definition.summary, "label": "class" if definition.is_class else "function"}
 
 

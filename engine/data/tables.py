@@ -1,44 +1,62 @@
-"""Delimited text: CSV and TSV as they are really saved, and TREC's qrels and runs."""
+"""Tables: CSV and TSV as they are really saved, a workbook's rows, and TREC's qrels and runs."""
 
 import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from engine.data.values import BadRow, field_name, is_number, shown
 from engine.errors import UserError
 
 Lines = Callable[[], Iterator[str]]  # reads the file from its start
-Record = tuple[int, Any]  # a line number, and a dict, a list (from a table with no header) or a BadRow
+# A line's number, and a dict, a list (from a table with no header), a line of JSON that is yet to be parsed or a BadRow
+Record = tuple[int, Any]
 _TREC = {
     ("query_id", "", "corpus_id", "relevance"): re.compile(r"\S+\s+(Q0|[\d.]+)\s+\S+\s+-?\d+(\s+\d+)?"),
     ("query_id", "", "corpus_id", "rank", "run_score"): re.compile(r"\S+\s+(Q0|\d)\s+\S+\s+\d+\s+[-+\d.,eE]+\s+\S+"),
 }
+_LIKE_A_NAME = re.compile(r"\s*[^\W\d]{1,20}([ /-]\(?[^\W\d]{1,20}\)?){0,2}( ?\d)?\s*")
+_WORDS_OF_HEADERS = {"message", "reply", "response", "comment", "review", "sentiment", "user", "assistant", "request"}
 
 
 class _Unclosed(BadRow):
     """A quote that takes in further lines. How many rows those are can't be told, so they can't be skipped."""
 
 
-def _trec(lines: Lines, names: tuple[str, ...]) -> Iterator[Record]:
+def records(path: Path, lines: Lines, names: Collection[str], suffix: str) -> Iterator[Record]:
+    """The rows of delimited text. `names` are the columns that the caller knows, by which a header is recognised."""
+    sample = list(itertools.islice(itertools.dropwhile(str.isspace, lines()), 200))
+    filled = [line.strip() for line in sample if line.strip()]
+    for columns, pattern in _TREC.items():
+        if sum(bool(pattern.fullmatch(line)) for line in filled) > 0.6 * len(filled):
+            return _trec(lines, columns)
+    announced = re.fullmatch(r"sep=(.)", sample[0].strip("\r\n"))  # Excel's own first line
+    delimiter = announced[1] if announced else _delimiter(sample, names, suffix)
+    if delimiter == "\t":
+        rows = _split(lines(), delimiter, _is_quoted(lines))
+    else:
+        is_spaced = f"{delimiter} " in filled[-1] and not re.search(re.escape(delimiter) + r"\S", filled[0])
+        rows = _split(lines(), delimiter, True, is_spaced)
+    if announced:
+        next(rows, None)
+    return named(path, rows, names, f" (split at {delimiter!r})")
+
+
+def _trec(lines: Lines, columns: tuple[str, ...]) -> Iterator[Record]:
     for number, line in enumerate(map(str.strip, lines()), 1):
-        if _TREC[names].fullmatch(line):
-            yield number, dict(zip(names, line.split(), strict=False))
+        if _TREC[columns].fullmatch(line):
+            yield number, dict(zip(columns, line.split(), strict=False))
         elif line:
-            yield number, BadRow(f"not a line of TREC {'qrels' if len(names) == 4 else 'run'}: {shown(line)}")
+            yield number, BadRow(f"not a line of TREC {'run' if 'rank' in columns else 'qrels'}: {shown(line)}")
 
 
 def _split(lines: Iterable[str], delimiter: str, quoted: bool, spaced: bool = False) -> Iterator[Record]:
     """The rows that aren't blank."""
-    reader = csv.reader(
-        lines,
-        delimiter=delimiter,
-        strict=True,
-        skipinitialspace=spaced,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-    )
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced, quoting=quoting)
     while True:
         number = reader.line_num + 1
         try:
@@ -49,101 +67,128 @@ def _split(lines: Iterable[str], delimiter: str, quoted: bool, spaced: bool = Fa
             kind = _Unclosed if reader.line_num > number else BadRow
             yield number, kind(f"a quote is not closed or not doubled ({error} at line {reader.line_num})")
         else:
-            if any(cell.strip() for cell in cells):
+            if any(map(str.strip, cells)):
                 yield number, cells
+
+
+def _cells(rows: Iterable[Record]) -> Iterator[list[str]]:
+    """Each row's cells. A bad row has none."""
+    return (cells if isinstance(cells, list) else [] for _, cells in rows)
 
 
 def _usual_width(rows: Iterable[Record]) -> tuple[int, float]:
     """The commonest number of cells, and the share of the rows that have it."""
-    widths = Counter(len(cells) if isinstance(cells, list) else 0 for _, cells in rows)
+    widths = Counter(map(len, _cells(rows)))
     width = max(widths, key=lambda width: (widths[width], width), default=0)
     return width, widths[width] / (widths.total() or 1)
 
 
-def _known(cells: Any, names: Collection[str]) -> int:
-    found = [field_name(cell) for cell in cells if len(cell) < 100] if isinstance(cells, list) else []
-    return sum(name in names or re.sub(r"_?\d+$", "", name) in names for name in found)
-
-
-def is_header(line: str, names: Collection[str]) -> bool:
-    return _known(cells := re.split(r"[\t;,|]", line), names) >= min(2, len(cells))
-
-
 def _delimiter(sample: list[str], names: Collection[str], suffix: str) -> str:
+    """The one that shows the most known columns; failing that, the one that splits the most evenly."""
+    usual = {".csv": ",", ".tsv": "\t"}.get(suffix)
+
     def fit(delimiter: str) -> tuple[int, float]:
-        rows = list(_split(sample, delimiter, delimiter != "\t"))
-        readings = _usual_width(rows), _usual_width(_split(sample, delimiter, True))
-        share = max(share * (width > 1) for width, share in readings)
-        header = max((_known(cells, names) for _, cells in rows[:10]), default=0)
-        return header * (header > 1), share * (share > 0.6 or {".csv": ",", ".tsv": "\t"}.get(suffix) == delimiter)
+        rows = list(_split(sample, delimiter, quoted=delimiter != "\t"))
+        known = max((_count_known(cells, names) for cells in _cells(rows[:10])), default=0)
+        readings = _usual_width(rows), _usual_width(_split(sample, delimiter, quoted=True))
+        evenness = max((share for width, share in readings if width > 1), default=0)
+        return (known if known > 1 else 0), (evenness if evenness > 0.6 or delimiter == usual else 0)
 
     best = max("\t;,|", key=fit)
-    return best if any(fit(best)) else "," if suffix == ".csv" else "\t"
+    return best if any(fit(best)) else usual or "\t"
 
 
 def _is_quoted(lines: Lines) -> bool:
     """Whether a TSV's quotes are a CSV writer's, rather than stray characters of the text."""
-    for _, cells in _split((line for line in lines() if '"' in line), "\t", False):
-        if any('"' in cell and not re.fullmatch(r'"([^"]++|"")*+"', cell) for cell in cells):
-            # Stray, or part of a quoted cell that holds a tab or a line break: the more even table decides.
-            return _usual_width(_split(lines(), "\t", False))[1] < _usual_width(_split(lines(), "\t", True))[1]
-    return True
+    with_quotes = _split((line for line in lines() if '"' in line), "\t", quoted=False)
+    cells = (cell for row in _cells(with_quotes) for cell in row if '"' in cell)
+    if all(re.fullmatch(r'"([^"]++|"")*+"', cell) for cell in cells):
+        return True
+    # Stray, or part of a quoted cell that holds a tab or a line break: the more even table decides.
+    _, evenness_if_stray = _usual_width(_split(lines(), "\t", quoted=False))
+    _, evenness_if_quoted = _usual_width(_split(lines(), "\t", quoted=True))
+    return evenness_if_stray < evenness_if_quoted
 
 
-def _header(head: list[Record], names: Collection[str]) -> int | None:
-    """Which of the first rows names the columns, if any does."""
-    width = _usual_width(head)[0]
-    rows = [cells if isinstance(cells, list) else [] for _, cells in head]
-    for at, cells in enumerate(rows[:10]):
+def _count_known(cells: Sequence[str], names: Collection[str]) -> int:
+    found = [field_name(cell) for cell in cells if len(cell) < 100]
+    return sum(name in names or re.sub(r"_?\d+$", "", name) in names for name in found)
+
+
+def is_header(line: str, names: Collection[str]) -> bool:
+    """Whether a line names columns that the caller knows."""
+    cells = re.split(r"[\t;,|]", line)
+    return _count_known(cells, names) >= min(2, len(cells))
+
+
+def known_header(rows: list[Record], names: Collection[str]) -> int | None:
+    """Which of the first rows names columns that the caller knows, if any does."""
+    width, _ = _usual_width(rows[:50])
+    for at, cells in enumerate(_cells(rows[:10])):
         filled = sum(bool(cell.strip()) for cell in cells)
-        alone = filled == 1 and width > 1  # a title, perhaps padded with delimiters
-        if not alone and not any(map(is_number, cells)) and _known(cells, names) >= min(2, filled):
+        is_title = filled == 1 and width > 1  # perhaps padded with delimiters
+        if not is_title and not any(map(is_number, cells)) and _count_known(cells, names) >= min(2, filled):
             return at
-    first, rest = rows[0], [cells for cells in rows[1:] if len(cells) == len(rows[0])]
-    if rest and width > 1 and len(first) == width and not any(map(is_number, first)):
-        numeric = any(all(map(is_number, column)) for column in zip(*rest, strict=True))
-        terse = all(re.fullmatch(r"\s*[\w.-]*\s*", cell) for cell in first) and all(" " in "".join(c) for c in rest)
-        if numeric or terse:
-            return 0
     return None
 
 
-def records(path: Any, lines: Lines, names: Collection[str], suffix: str) -> Iterator[Record]:
-    """A table's rows. `names` are the column names that the caller knows, by which a header is recognised."""
-    sample = list(itertools.islice(lines(), 200))
-    filled = [line.strip() for line in sample if line.strip()]
-    for columns, pattern in _TREC.items():
-        if sum(bool(pattern.fullmatch(line)) for line in filled) > 0.6 * len(filled):
-            yield from _trec(lines, columns)
-            return
-    announced = re.fullmatch(r"sep=(.)", sample[0].strip("\r\n"))  # Excel's own first line
-    delimiter = announced[1] if announced else _delimiter(sample, names, suffix)
-    spaced = (
-        delimiter != "\t" and f"{delimiter} " in filled[-1] and not re.search(re.escape(delimiter) + r"\S", filled[0])
-    )
-    rows = itertools.islice(
-        _split(lines(), delimiter, delimiter != "\t" or _is_quoted(lines), spaced), bool(announced), None
-    )
-    if not (head := list(itertools.islice(rows, 50))):
+def _has_unknown_header(head: list[Record], names: Collection[str]) -> bool:
+    """Whether the first row is so unlike the others that it must name the columns."""
+    first, *others = _cells(head)
+    others = [cells for cells in others if len(cells) == len(first)]
+    if not others or len(first) != _usual_width(head)[0] or any(map(is_number, first)):
+        return False
+    columns = list(zip(*others, strict=True))
+    if len(first) > 1 and any(all(map(is_number, column)) for column in columns):
+        return True
+    is_terse = all(re.fullmatch(r"\s*[\w.-]*\s*", cell) for cell in first)
+    if len(first) > 1 and is_terse and all(" " in "".join(cells) for cells in others):
+        return True
+    filled = [(cell, column) for cell, column in zip(first, columns, strict=True) if cell.strip()]
+    if not all(_LIKE_A_NAME.fullmatch(cell) and cell not in column for cell, column in filled):
+        return False
+    words = set(re.findall(r"[^\W_]+", " ".join(first).lower()))
+    if not words.isdisjoint({*names, *_WORDS_OF_HEADERS}):
+        return True
+    return len(first) > 1 and any(_is_prose(column) for _, column in filled)
+
+
+def _is_prose(column: Sequence[str]) -> bool:
+    return sum(" " in cell and not _LIKE_A_NAME.fullmatch(cell) for cell in column) > 0.8 * len(column)
+
+
+def named(path: Path, rows: Iterator[Record], names: Collection[str], how_split: str = "") -> Iterator[Record]:
+    """Rows of cells as records: dicts where there is a header, else lists."""
+    head = list(itertools.islice(rows, 50))
+    if not head:
         return
-    at = _header(head, names)
-    header = [] if at is None else [field_name(cell) for cell in head[at][1]]
-    if twice := [name for name, count in Counter(header).items() if name and count > 1]:
-        raise UserError(f"{path}: the column {twice[0]} appears twice")
-    width = len(header) or _usual_width(head)[0]
-    while (
-        not header and width > 1 and not any(isinstance(c, list) and "".join(c[width - 1 :]).strip() for _, c in head)
-    ):
-        width -= 1  # a spreadsheet's empty columns
-    for number, cells in itertools.chain(head[0 if at is None else at + 1 :], rows):
+    header_at = known_header(head, names)
+    if header_at is None and _has_unknown_header(head, names):
+        header_at = 0
+    if header_at is None:
+        header_cells = []
+        width, _ = _usual_width(head)
+        while width > 1 and not any("".join(cells[width - 1 :]).strip() for cells in _cells(head)):
+            width -= 1  # a spreadsheet's empty columns
+        fewest = width
+    else:
+        _, header_cells = head[header_at]
+        head = head[header_at + 1 :]
+        width = len(header_cells)
+        fewest = max((at for at, cell in enumerate(header_cells, 1) if field_name(cell)), default=0)
+    header = [field_name(cell) for cell in header_cells]
+    for name, count in Counter(header).items():
+        if name and count > 1:
+            raise UserError(f"{path}: the column {name} appears twice")
+    for at, (number, cells) in enumerate(itertools.chain(head, rows)):
         if isinstance(cells, _Unclosed):
             raise UserError(f"{path}:{number}: {cells}")
         if isinstance(cells, BadRow):
             yield number, cells
-        elif (len(cells) < width and any(header[len(cells) :] or [not header])) or "".join(cells[width:]).strip():
-            title = ": delete a title, or add a header below it" * (number == head[0][0])
-            yield number, BadRow(f"{len(cells)} cells, where the table has {width} (split at {delimiter!r}){title}")
-        elif at is None:
+        elif len(cells) < fewest or "".join(cells[width:]).strip():
+            advice = "" if at or header else ": delete a title, or add a header below it"
+            yield number, BadRow(f"{len(cells)} cells, where the table has {width}{how_split}{advice}")
+        elif not header:
             yield number, cells[:width]
-        elif cells != head[at][1]:  # files that were joined repeat their header
+        elif cells != header_cells:  # files that were joined repeat their header
             yield number, dict(zip(header, cells, strict=False))

@@ -1,17 +1,67 @@
 """First-stage rankings over a corpus, and the rows that are made of them."""
 
 import functools
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from engine import log
 from engine.errors import UserError, require
-from engine.rerank import pool
-from engine.rerank.groups import Group, Groups, Item
+from engine.rerank import judgements, pool
+from engine.rerank.groups import Group, Groups, Item, Lookup
 
 import numpy as np
+
+Identity = tuple[str, tuple[str, ...]]
+# Thai, Lao, Myanmar, Khmer, Japanese and Chinese have no spaces between words.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005\u3041-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+_UNSPACED_RUN = re.compile(f"[{_UNSPACED}]+")
+_WORD = rf"[{_UNSPACED}]+|\b\w\w+\b"
+
+
+def _spaced(text: str) -> str:
+    """Where words aren't set apart, each character and each pair of neighbours stands for one."""
+
+    def grams(run: re.Match[str]) -> str:
+        pairs = (run[0][at : at + 2] for at in range(len(run[0]) - 1))
+        return " ".join(["", *run[0], *pairs, ""])
+
+    return _UNSPACED_RUN.sub(grams, text)
+
+
+@functools.lru_cache(4096)
+def identity(item: Item) -> Identity:
+    """Corpora repeat texts under several ids, and a copy of a positive is no negative."""
+    return " ".join(item.text.split()), tuple(picture.digest for picture in item.pictures)
+
+
+def _marks(item: Item) -> list[Identity | str]:
+    """Two documents that share a mark are the same one."""
+    return [identity(item)] if item.id is None else [identity(item), item.id]
+
+
+def same(a: Item, b: Item) -> bool:
+    """Whether two documents have one id or one content."""
+    return any(mark in _marks(b) for mark in _marks(a))
+
+
+def _positives(group: Group) -> list[tuple[Item, float]]:
+    return [(doc, label) for doc, label in zip(group.docs, group.labels, strict=True) if label > 0]
+
+
+def _label_by(positives: Iterable[tuple[Item, float]], docs: Iterable[Item]) -> list[float]:
+    """For each document, the best grade that it has among the positives; else 0."""
+    grades: dict[Identity | str, float] = {}
+    for positive, grade in positives:
+        for mark in _marks(positive):
+            grades[mark] = max(grade, grades.get(mark, 0.0))
+    return [max(grades.get(mark, 0.0) for mark in _marks(doc)) for doc in docs]
+
+
+def _is_query(doc: Item, query: Item) -> bool:
+    return doc.pictures == query.pictures and judgements.is_own_entry(query.id, query.text, doc.id, doc.text)
 
 
 class Bm25:
@@ -19,35 +69,35 @@ class Bm25:
 
     def __init__(self, corpus: Sequence[Item]) -> None:
         bm25s = require("bm25s", "mine")
-        self.corpus, self.index = corpus, bm25s.BM25()
-        self.words = functools.partial(bm25s.tokenize, show_progress=False)
-        words = self.words(item.text for item in corpus)
+        self.corpus = corpus
+        self.words = functools.partial(bm25s.tokenize, token_pattern=_WORD, show_progress=False)
+        words = self.words(_spaced(item.text) for item in corpus)
         if not any(words.ids):
             raise UserError("BM25 finds no word in the corpus: give a retriever's ranking as --run")
+        self.index = bm25s.BM25()
         self.index.index(words, show_progress=False)
 
     def __call__(self, group: Group, depth: int) -> Group:
         """The group with the best `depth` documents as its candidates, labelled by what it knew."""
-        words = self.words([group.query.text], return_ids=False)[0]
+        (words,) = self.words([_spaced(group.query.text)], return_ids=False)
         scores = self.index.get_scores(words) if words else np.zeros(len(self.corpus))
         if not scores.any():
-            log.warn_once("BM25 matches no word of some queries, whose ranking is arbitrary; it splits text at spaces")
+            log.warn_once("BM25 matches no word of some queries, whose ranking is arbitrary")
+        positives = _positives(group)
+        ranked = self._best(group, scores, depth)
+        if any(_is_query(doc, group.query) for doc in ranked.docs):
+            ranked = self._best(group, scores, depth + 1)
+            others = [at for at, doc in enumerate(ranked.docs) if ranked.labels[at] or not _is_query(doc, group.query)]
+            ranked = ranked.take(others[:depth])
+        found = {mark for doc in ranked.docs for mark in _marks(doc)}
+        return replace(ranked, missed=[grade for doc, grade in positives if found.isdisjoint(_marks(doc))])
+
+    def _best(self, group: Group, scores: np.ndarray, depth: int) -> Group:
         best = np.argpartition(-scores, min(depth, len(scores)) - 1)[:depth]
         best = best[np.lexsort((best, -scores[best]))]
-        docs, judged = [self.corpus[at] for at in best], list(zip(group.docs, group.labels, strict=True))
-        labels = [max((label for known, label in judged if same(doc, known)), default=0.0) for doc in docs]
-        missed = [label for known, label in judged if label > 0 and not any(same(doc, known) for doc in docs)]
-        return replace(group, docs=docs, labels=labels, teacher=None, retriever=scores[best].tolist(), missed=missed)
-
-
-@functools.lru_cache(4096)
-def identity(item: Item) -> Any:
-    """Corpora repeat texts under several ids, and a copy of a positive is no negative."""
-    return " ".join(item.text.split()), tuple(picture.digest for picture in item.pictures)
-
-
-def same(a: Item, b: Item) -> bool:
-    return (a.id is not None and a.id == b.id) or identity(a) == identity(b)
+        docs = [self.corpus[at] for at in best]
+        labels = _label_by(_positives(group), docs)
+        return replace(group, docs=docs, labels=labels, teacher=None, retriever=scores[best].tolist())
 
 
 def own_documents(groups: Groups) -> list[Item]:
@@ -56,52 +106,70 @@ def own_documents(groups: Groups) -> list[Item]:
 
 
 def with_known_positives(groups: Groups) -> Iterator[Group]:
-    """Each group, with the positives of the other rows that have its query."""
-    rows_of: defaultdict[int, list[int]] = defaultdict(list)
-    for at, key in enumerate(keys := groups.rows.keys.tolist()):
-        rows_of[key].append(at)
-    for at, group in enumerate(groups):
-        docs, labels = list(group.docs), list(group.labels)
-        for other in (groups[row] for row in rows_of[keys[at]] if row != at):
-            if (other.query, other.instruction) == (group.query, group.instruction):
-                for doc, label in zip(other.docs, other.labels, strict=True):
-                    if label > 0 and (doc, label) not in zip(docs, labels, strict=True):
-                        docs.append(doc)
-                        labels.append(label)
-        yield replace(group, docs=docs, labels=labels, teacher=None, retriever=None)
+    """One group for each query: its first row, with the positives of its other rows."""
+    rows_by_text = defaultdict(list)
+    for at, key in enumerate(groups.rows.keys[groups.chosen].tolist()):
+        rows_by_text[key].append(at)
+    for places in rows_by_text.values():
+        rows_by_query = defaultdict(list)
+        for at in places:
+            row = groups[at]
+            rows_by_query[row.query, row.instruction].append(row)
+        for first, *others in rows_by_query.values():
+            judged = dict.fromkeys(zip(first.docs, first.labels, strict=True))
+            for other in others:
+                judged.update(dict.fromkeys(_positives(other)))
+            docs = [doc for doc, _ in judged]
+            labels = [label for _, label in judged]
+            yield replace(first, docs=docs, labels=labels, teacher=None, retriever=None)
 
 
-def corpus(sources: Sequence[str], cfg: Any) -> list[str]:
-    return [
-        *cfg.corpus,
-        *(file for source in sources for file in pool.beir_files(source, "train")[1].get("corpus", ())),
-    ]
+def corpus(sources: Sequence[str], cfg: Lookup) -> list[str]:
+    """The files of `--corpus`, and those of the BEIR folders among the sources."""
+    files = list(cfg.corpus)
+    for source in sources:
+        _, beside = pool.beir_files(source, "train")
+        files += beside.get("corpus", [])
+    return files
 
 
 def with_window(judged: Group, ranked: Group, first: int, last: int) -> Group:
-    """The known positives, then the documents at ranks `first` to `last` that are none of them."""
-    positives = [(doc, label) for doc, label in zip(judged.docs, judged.labels, strict=True) if label > 0]
-    window = (doc for doc in ranked.docs[first - 1 : last] if doc.text.strip() or doc.pictures)
-    negatives = {identity(doc): doc for doc in window if not any(same(doc, known) for known, _ in positives)}
-    docs, labels = [doc for doc, _ in positives] + list(negatives.values()), [label for _, label in positives]
-    return Group(judged.query, docs, labels + [0.0] * len(negatives), instruction=judged.instruction)
+    """The known positives, then the documents at ranks `first` to `last` that are neither those nor the query."""
+    positives = _positives(judged)
+    window = [doc for doc in ranked.docs[first - 1 : last] if doc.text.strip() or doc.pictures]
+    unjudged = (doc for doc, label in zip(window, _label_by(positives, window), strict=True) if not label)
+    negatives = {identity(doc): doc for doc in unjudged if not _is_query(doc, judged.query)}
+    docs = [doc for doc, _ in positives] + list(negatives.values())
+    labels = [grade for _, grade in positives] + [0.0] * len(negatives)
+    return Group(judged.query, docs, labels, instruction=judged.instruction)
 
 
-def _json(item: Item) -> Any:
-    parts = {"id": item.id, "text": item.text, "image": [picture.path for picture in item.pictures]}
-    return {key: value for key, value in parts.items() if value} if item.id or item.pictures else item.text
+def _json(item: Item) -> str | dict[str, Any]:
+    if not item.id and not item.pictures:
+        return item.text
+    parts = {"id": item.id, "image": [picture.path for picture in item.pictures]}
+    return {key: value for key, value in parts.items() if value} | {"text": item.text}
 
 
 def training_row(group: Group) -> dict[str, Any]:
+    """The group as a row of the native format."""
+    positives = group.take([at for at, label in enumerate(group.labels) if label > 0])
+    negatives = group.take([at for at, label in enumerate(group.labels) if label <= 0])
     row: dict[str, Any] = {"query": _json(group.query)}
-    for side, places in (("pos", np.flatnonzero(group.labels)), ("neg", np.flatnonzero(np.equal(group.labels, 0)))):
-        part = group.take(places.tolist())
-        row |= {side: list(map(_json, part.docs))} | ({f"{side}_scores": part.teacher} if group.teacher else {})
-        row |= {"pos_labels": part.labels} if set(part.labels) - {0, 1} else {}
-    return row | ({"instruction": group.instruction} if group.instruction else {})
+    row["pos"] = list(map(_json, positives.docs))
+    row["neg"] = list(map(_json, negatives.docs))
+    if any(grade != 1 for grade in positives.labels):
+        row["pos_labels"] = positives.labels
+    if group.teacher:
+        row["pos_scores"] = positives.teacher
+        row["neg_scores"] = negatives.teacher
+    if group.instruction:
+        row["instruction"] = group.instruction
+    return row
 
 
 def candidate_row(group: Group) -> dict[str, Any]:
+    """The group as a labelled list, for evaluation."""
     row = {"query": _json(group.query), "docs": list(map(_json, group.docs)), "labels": group.labels}
     more = {"retriever_scores": group.retriever, "missed": list(group.missed), "instruction": group.instruction}
     return row | {key: value for key, value in more.items() if value}

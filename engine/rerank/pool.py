@@ -1,102 +1,171 @@
 """What rows refer to by id: the corpus, the queries and M-BEIR's instructions."""
 
-import json
+import glob
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-from engine.data import pictures
+from engine.data import pictures, sources
 from engine.data.index import Builder, encode
 from engine.data.values import BadRow, as_id, as_text, shown
 from engine.errors import UserError
-from engine.rerank import formats
-from engine.rerank.formats import Draft, Entry
+from engine.rerank import entries, formats
+from engine.rerank.entries import Entry
+from engine.rerank.formats import Draft
+
+import orjson
+
+if TYPE_CHECKING:
+    from engine.rerank.groups import Sources
 
 _SCHEMA = "CREATE TEMP TABLE pool (kind TEXT, id TEXT, body BLOB, folder TEXT, modality TEXT, PRIMARY KEY (kind, id))"
+_QRELS = ("qrels", "data")  # MTEB has either name for the folder
 
 
 def beir_files(source: str, split: str) -> tuple[str, dict[str, list[str]]]:
-    """The qrels that a BEIR folder, or a file in its qrels/, stands for, and its corpus and queries."""
-    path = Path(source)
-    root = path if path.is_dir() else path.absolute().parent.parent
-    found = {kind: sorted(map(str, root.glob(f"{kind}.*")))[:1] for kind in ("corpus", "queries")}
-    if (
-        not all(found.values())
-        or not (root / "qrels").is_dir()
-        or (path.is_file() and path.absolute().parent.name != "qrels")
-    ):
-        return source, {}
+    """The qrels that a BEIR or MTEB folder, or a file among its qrels, stands for, and the files that go with them.
+
+    Those are listed under `corpus`, `queries` and `top_ranked`. Any other source comes back as it is, with none.
+    """
+    path = Path(sources.unpacked(source))
     if path.is_dir():
-        wanted = {"train": "train", "dev": "dev", "score": "test"}[split]
-        if not (qrels := sorted(root.glob(f"qrels/{wanted}.*"))):
-            have = ", ".join(str(file) for file in sorted(root.glob("qrels/*")))
-            raise UserError(f"{source} has no qrels/{wanted}.tsv: name one of {have}")
-        source = str(qrels[0])
-    return source, found
+        folder = next((path / name for name in _QRELS if (path / name).is_dir()), None)
+        wanted: str | None = "test" if split == "score" else split
+    else:
+        folder = path.absolute().parent
+        wanted = sources.split_of(path.name)
+    if folder is None or folder.name not in _QRELS:
+        return source, {}
+    found = {kind: _part(folder.parent, kind, wanted) for kind in ("corpus", "queries", "top_ranked")}
+    if not found["corpus"] or not found["queries"]:
+        return source, {}
+    if not path.is_dir():
+        return source, found
+    qrels = _files_of_split(folder, wanted)
+    if not qrels:
+        have = ", ".join(map(str, sorted(folder.iterdir())))
+        raise UserError(f"{source} has no {folder.name}/{wanted}.tsv: name one of {have}")
+    for file in qrels:
+        if os.path.basename(file).partition(".")[0] == wanted:
+            return file, found
+    shards = glob.escape(os.path.commonprefix(qrels)) + "*" + Path(qrels[0]).suffix
+    return qrels[0] if len(qrels) == 1 else shards, found
+
+
+def _files_of_split(folder: Path, split: str | None) -> list[str]:
+    names = sorted(filter(sources.is_data, os.listdir(folder)))
+    return [str(folder / name) for name in names if sources.split_of(name) == split]
+
+
+def _part(root: Path, kind: str, split: str | None) -> list[str]:
+    """BEIR has one file named after the kind; MTEB has a folder with files for each split."""
+    if (root / kind).is_dir():
+        return _files_of_split(root / kind, split) or [str(root / kind)]
+    files = [path for path in root.glob(f"{kind}.*") if sources.is_data(path.name)]
+    plainest_first = sorted(files, key=lambda path: (Path(path.stem).suffix not in ("", ".jsonl", ".tsv"), path.name))
+    return [str(path) for path in plainest_first[:1]]
+
+
+class Stored(NamedTuple):
+    """A row of the pool."""
+
+    body: bytes  # an Entry, as JSON
+    folder: str  # where the paths of its pictures start
+    modality: str
 
 
 class Pool:
-    """Kept on disk, beside the index that is being filled."""
+    """Queries and documents by id. It is kept on disk, beside the index that is being filled."""
 
     def __init__(self, builder: Builder) -> None:
-        self.builder, self.db, self.cfg = builder, builder.db, builder.cfg
+        self.builder = builder
+        self.db = builder.db
+        self.cfg = cast("Sources", builder.cfg)
         self.db.execute(_SCHEMA)
-        self.done: set[str] = set()
+        self.done: set[tuple[str, str]] = set()  # the kinds and the sources that have been read
         self.instructions: dict[tuple[str, ...], str] = {}
         if self.cfg.instructions:
             names = {"query_modality", "cand_modality", "dataset_id", "prompt"}
             builder.read(self.cfg.instructions, names, self._instruction, "instructions")
 
-    def read(self, kind: str, source: str) -> None:
-        """A corpus or a list of queries, by id."""
+    def _instruction(self, record: Any, place: str) -> None:
+        names = ("dataset_id", "query_modality", "cand_modality")
+        if not isinstance(record, dict) or not record.keys() >= set(names):
+            raise BadRow("M-BEIR's instructions have query_modality, cand_modality, dataset_id and prompt_1")
+        key = tuple(as_id(record[name], name) for name in names)
+        self.instructions[key] = as_text(record.get("prompt_1"), "prompt_1")
 
-        def take(record: Any, place: str) -> None:
+    def read(self, kind: str, source: str) -> None:
+        """Add a source of the kind `corpus` or `queries`."""
+
+        def convert(record: Any, place: str) -> tuple[str, Stored]:
             if isinstance(record, list):
                 if len(record) > 3:
-                    raise BadRow(
-                        f"with no header the columns are id, text, title: use --columns {kind}.id=1 {kind}.text=4"
-                    )
+                    advice = f"use --columns {kind}.id=1 {kind}.text=4"
+                    raise BadRow(f"with no header the columns are id, text, title: {advice}")
                 record = dict(zip(("id", "text", "title"), record, strict=False))
-            item = formats.entry(record, "the row", may_be_empty=kind == "corpus", is_query=kind == "queries")
+            item = entries.entry(record, "the row", may_be_empty=kind == "corpus", is_query=kind == "queries")
             if item.id is None:
                 raise BadRow(f"no id among the fields {shown(list(record))}: name it with --columns {kind}.id=FIELD")
-            row = (kind, item.id, encode(item), folder, formats.modality(record))
-            added = self.db.execute("INSERT OR IGNORE INTO pool VALUES (?, ?, ?, ?, ?)", row).rowcount
-            if not added and self.find(kind, item.id)[0] != row[2]:
-                raise BadRow(f"the id {item.id} is already that of another text")
+            folder = self.picture_folder(source, place) if item.images else ""
+            return item.id, Stored(encode(item), folder, formats.modality(record))
 
-        folder = formats.picture_folder(source, self.cfg.image_root)
-        if os.path.abspath(source) + kind not in self.done:
-            self.done.add(os.path.abspath(source) + kind)
-            self.builder.read(source, formats.NAMES, take, kind)
+        def take(converted: tuple[str, Stored], place: str) -> None:
+            name, stored = converted
+            added = self.db.execute("INSERT OR IGNORE INTO pool VALUES (?, ?, ?, ?, ?)", (kind, name, *stored)).rowcount
+            earlier = None if added else self.find(kind, name)
+            if earlier and earlier.body != stored.body:
+                raise BadRow(f"the id {name} is already that of another text")
 
-    def find(self, kind: str, key: str | None) -> Any:
-        asked = "SELECT body, folder, modality FROM pool WHERE kind = ? AND id = ?"
-        return self.db.execute(asked, (kind, key)).fetchone()
+        if (kind, os.path.abspath(source)) not in self.done:
+            self.done.add((kind, os.path.abspath(source)))
+            self.builder.read(source, formats.NAMES, take, kind, convert)
 
-    def _instruction(self, record: Any, place: str) -> None:
-        if not isinstance(record, dict) or not {"dataset_id", "query_modality", "cand_modality"} <= set(record):
-            raise BadRow("M-BEIR's instructions have query_modality, cand_modality, dataset_id and prompt_1")
-        key = tuple(as_id(record[name], name) for name in ("dataset_id", "query_modality", "cand_modality"))
-        self.instructions[key] = as_text(record.get("prompt_1"), "prompt_1")
+    def picture_folder(self, source: str, place: str) -> str:
+        """Where the paths start that the row at `place` gives."""
+        return formats.picture_folder(
+            source if os.path.isdir(source) else place.rpartition(":")[0], self.cfg.image_root
+        )
+
+    def find(self, kind: str, key: str | None) -> Stored | None:
+        """The query or the document with this id."""
+        row = self.db.execute(
+            "SELECT body, folder, modality FROM pool WHERE kind = ? AND id = ?", (kind, key)
+        ).fetchone()
+        return Stored(*row) if row else None
 
     def resolve(self, draft: Draft, folder: str) -> None:
         """Look ids up, and put checked pictures' digests in place of their paths."""
-
-        def resolved(item: Entry, kind: str) -> Entry:
-            home = folder
-            if item.text is None:
-                if not (found := self.find(kind, item.id)):
-                    raise BadRow(f"the id {item.id} is not in the {kind}: give --{kind} the file that has it")
-                item, home = Entry(*json.loads(found[0])), found[1]
-            if not item.images:
-                return item
-            return item._replace(images=tuple(pictures.add(self.builder, name, home) for name in item.images))
-
-        draft.query, draft.docs = resolved(draft.query, "queries"), [resolved(doc, "corpus") for doc in draft.docs]
+        (query,) = self._as_ids("queries", [draft.query])
+        draft.query = self._resolved("queries", query, folder)
+        draft.docs = [self._resolved("corpus", doc, folder) for doc in self._as_ids("corpus", draft.docs)]
         if draft.modality and self.instructions and draft.docs:
-            modality = ",".join(["image"] * bool(draft.docs[0].images) + ["text"] * bool(draft.docs[0].text))
-            key = (str(draft.query.id).partition(":")[0], draft.modality, modality)
+            first = draft.docs[0]
+            modality = ",".join(name for name, part in (("image", first.images), ("text", first.text)) if part)
+            dataset = str(draft.query.id).partition(":")[0]
+            key = (dataset, draft.modality, modality)
             if key not in self.instructions:
                 raise BadRow(f"--instructions has none for dataset, query and candidate modality {key}")
             draft.instruction = self.instructions[key]
+
+    def _as_ids(self, kind: str, items: list[Entry]) -> list[Entry]:
+        """Bare texts are ids if the pool has them all as that; or some, and the others are single words too."""
+        if not all(item.text and item.text.strip() and item.id is None and not item.images for item in items):
+            return items
+        ids = [entries.by_id(item.text) for item in items]
+        encode(ids)  # which refuses what is not valid text
+        found = sum(self.find(kind, item.id) is not None for item in ids)
+        are_words = not any(" " in str(item.id) for item in ids)
+        return ids if found == len(ids) or (found and are_words) else items
+
+    def _resolved(self, kind: str, item: Entry, folder: str) -> Entry:
+        if item.text is None:
+            encode(item)
+            stored = self.find(kind, item.id)
+            if stored is None:
+                raise BadRow(f"the id {item.id} is not in the {kind}: give --{kind} the file that has it")
+            item = Entry(*orjson.loads(stored.body))
+            folder = stored.folder
+        if not item.images:
+            return item
+        return item._replace(images=tuple(pictures.add(self.builder, name, folder) for name in item.images))

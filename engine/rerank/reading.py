@@ -1,210 +1,308 @@
-"""Drafts into indexed groups: pairs are joined by query, and qrels with a run. All of it on disk."""
+"""Drafts into indexed groups: they are checked, and pairs are joined by query. All of it on disk."""
 
+import hashlib
 import itertools
-import json
+import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from engine.data import parallel
 from engine.data.index import Builder, encode
-from engine.data.values import BadRow, as_id, as_number, first_key, shown
+from engine.data.sources import location
+from engine.data.values import BadRow, as_id, as_number, shown
 from engine.errors import UserError
-from engine.rerank import formats
-from engine.rerank.formats import Draft, Entry
+from engine.rerank import formats, judgements
+from engine.rerank.entries import Entry
+from engine.rerank.formats import Draft
+from engine.rerank.judgements import Judgement
 from engine.rerank.pool import Pool, beir_files
 
-HAS_POSITIVE, HAS_NEGATIVE, HAS_GRADES, HAS_TEACHER, HAS_PICTURE, HAS_PAIR = (1 << bit for bit in range(6))
+import orjson
+
+# A row's tags, by which a loss chooses the rows that it can learn from.
+HAS_POSITIVE = 1
+HAS_NEGATIVE = 2
+HAS_GRADES = 4  # its labels are not all the same
+HAS_TEACHER = 8
+HAS_PICTURE = 16
+HAS_PAIR = 32  # it has two candidates or more
 TOP_GRADE = 1_000_000
+_LIKE_AN_ID = re.compile(r"(?=\D*\d)[\w:.-]{1,64}", re.ASCII)
 _THREE_COLUMNS = (
     "the third column may be a grade, a rank or an id: add the header query_id, corpus_id and relevance or rank; "
     "or query_id, positive_document_ids, negative_document_ids"
 )
-_SCHEMA = """
-    CREATE TEMP TABLE partial (query BLOB, body BLOB, place TEXT);
-    CREATE TEMP TABLE judged (query TEXT, doc TEXT, grade REAL, place TEXT, PRIMARY KEY (query, doc));
-    CREATE TEMP TABLE ranked (query TEXT, doc TEXT, score REAL, place TEXT, PRIMARY KEY (query, doc));
-"""
 
 
-class Reader:
-    """Fills one index. `builder.split` is train, dev or score."""
+class _Part(NamedTuple):
+    """A partial draft, ready to be stored until the rest of its query has been read."""
 
-    def __init__(self, builder: Builder) -> None:
-        self.builder, self.db, self.cfg = builder, builder.db, builder.cfg
-        self.db.executescript(_SCHEMA)
-        self.pool, self.facts = Pool(builder), builder.facts
-        self.facts |= {"pairs": 0, "positives": 0, "top_grade": 0.0, "most_pictures": [0, ""]}
-        self.facts |= {"least_grade": TOP_GRADE, "instructions": []}  # the first two that differ
+    format: str
+    warning: str | None
+    query: bytes
+    body: bytes
 
-    def read(self, sources: Sequence[str]) -> None:
-        located = [beir_files(source, self.builder.split) for source in sources]
-        self.builder.positions |= {source: at for at, (source, _) in enumerate(located)}
-        for kind in ("corpus", "queries"):
-            for source in (*getattr(self.cfg, kind), *(file for _, found in located for file in found.get(kind, ()))):
-                self.pool.read(kind, source)
-        for source, _ in located:
-            self._read_rows(source)
-        for source in self.cfg.run:
-            if self.db.execute("SELECT 1 FROM judged").fetchone():
-                self._read_rows(source, "run")
-            else:
-                self.builder.warn(source, "--run goes with qrels, and is not used for rows that list their candidates")
-        for place, draft in itertools.chain(self._joined_pairs(), self._judged_queries()):
-            try:
-                self._add(draft, place)
-            except BadRow as problem:
-                self.builder.reject(place, problem)
 
-    def _name_columns(self, cells: list[Any], kind: str) -> list[str]:
+class _Row(NamedTuple):
+    """A checked group, ready to be stored, and what the set's summary needs to know of it."""
+
+    format: str
+    warning: str | None
+    query: bytes
+    body: bytes
+    without_teacher: bytes | None  # the body as it counts towards the fingerprint, where that differs
+    tags: int
+    labels: list[float]
+    instruction: str | None
+    pictures: int  # the most that are shown together
+
+
+def _on_both_sides(draft: Draft) -> str | None:
+    """The text of a document that is both positive and negative, if there is one."""
+    if len({doc.text for doc in draft.docs}) == len(draft.docs):
+        return None
+    sides: dict[tuple[str | None, tuple[str, ...], str | None], bool] = {}
+    for doc, label in zip(draft.docs, draft.labels, strict=True):
+        if sides.setdefault((doc.text, tuple(doc.images), doc.id), label > 0) != (label > 0):
+            return shown(doc.text)
+    return None
+
+
+def _checked(draft: Draft) -> _Part | _Row:
+    warning = draft.warning
+    if both := _on_both_sides(draft):
+        if draft.format not in ("qrels", "labelled pairs"):  # where two ids, or two judgements, may share a text
+            raise BadRow(f"one document is both positive and negative: {both}")
+        warning = "one document of a query is judged both positive and negative"
+    if draft.partial:
+        return _Part(draft.format, warning, encode([draft.query, draft.instruction]), encode(vars(draft)))
+    labels = [label if label > 0 else 0.0 for label in draft.labels]
+    if max([0, *labels, *draft.missed]) > TOP_GRADE:
+        raise BadRow(f"a label is over {TOP_GRADE:,}: is that column an id?")
+    if len(labels) > 1 and all(doc.id is None and _LIKE_AN_ID.fullmatch(doc.text or "") for doc in draft.docs):
+        warning = "the candidates look like ids, and are read as texts: to have them looked up, give --corpus"
+    pictures = len(draft.query.images) + max([0, *[len(doc.images) for doc in draft.docs]])
+
+    def body(teacher: list[float] | None) -> bytes:
+        return encode([draft.query, draft.docs, labels, teacher, draft.instruction, draft.retriever, draft.missed])
+
+    return _Row(
+        draft.format,
+        warning,
+        encode([draft.query.text, draft.query.images]),
+        body(draft.teacher),
+        body(None) if draft.teacher_is_aside else None,
+        _tags(labels, bool(draft.teacher), pictures > 0),
+        labels,
+        draft.instruction,
+        pictures,
+    )
+
+
+def _tags(labels: list[float], has_teacher: bool, has_picture: bool) -> int:
+    tags = 0
+    if any(labels):
+        tags |= HAS_POSITIVE
+    if not all(labels):
+        tags |= HAS_NEGATIVE
+    if len(labels) > 1:
+        tags |= HAS_PAIR
+    if len(set(labels)) > 1:
+        tags |= HAS_GRADES
+    if has_teacher:
+        tags |= HAS_TEACHER
+    if has_picture:
+        tags |= HAS_PICTURE
+    return tags
+
+
+def _joined(parts: list[Draft]) -> Draft:
+    """One draft from those that share a query. Triplets repeat their positive; pairs stay, repeats and all."""
+    first = parts[0]
+    whole = Draft(first.format, Entry(*first.query), [], [], instruction=first.instruction)
+    teacher = []
+    retriever = []
+    seen = set()
+    for part in parts:
+        for at, (doc, label) in enumerate(zip(part.docs, part.labels, strict=True)):
+            if not part.format.endswith("labelled pairs"):
+                if (encode(doc), label) in seen:
+                    continue
+                seen.add((encode(doc), label))
+            whole.docs.append(Entry(*doc))
+            whole.labels.append(label)
+            if part.teacher:
+                teacher.append(part.teacher[at])
+            if part.retriever:
+                retriever.append(part.retriever[at])
+    whole.teacher = teacher if len(teacher) == len(whole.docs) else None
+    whole.retriever = retriever if len(retriever) == len(whole.docs) else None
+    return whole
+
+
+def _join_stored(stored: tuple[str, list[bytes]]) -> tuple[str, _Part | _Row | BadRow]:
+    place, bodies = stored
+    try:
+        return place, _checked(_joined([Draft(**orjson.loads(body)) for body in bodies]))
+    except BadRow as problem:
+        return place, problem
+
+
+class _Headless:
+    """Names the columns of a table that has no header, going by its first row."""
+
+    def __init__(self, pool: Pool, is_run: bool) -> None:
+        self.pool = pool
+        self.is_run = is_run
+        self.columns: list[str] = []
+        self.first_grades: list[float] = []
+
+    def named(self, cells: list[Any], place: str) -> dict[str, Any]:
+        self.columns = self.columns or self._name_columns(cells)
+        if len(cells) != len(self.columns):
+            raise BadRow(f"{len(cells)} values, where the first row has {len(self.columns)}")
+        if self.columns[-1] == "relevance":
+            grade = as_number(cells[-1], "the third column")
+            if len(self.first_grades) < 3:
+                self.first_grades.append(grade)
+            if grade > 9 or self.first_grades == [1, 2, 3]:
+                raise UserError(f"{place}: {_THREE_COLUMNS}")
+        return dict(zip(self.columns, cells, strict=True))
+
+    def _name_columns(self, cells: list[Any]) -> list[str]:
         """Three ids and numbers are a ranking, MS MARCO's triples or qrels."""
-        if len(cells) != 3 or not self.pool.find("queries", str(cells[0]).strip()):
+        encode(cells)  # which refuses what is not valid text
+        if len(cells) != 3 or not self.pool.done or not self.pool.find("queries", str(cells[0]).strip()):
             return formats.name_columns(cells)
         last = as_id(cells[2], "the third column")
-        if kind == "run":
+        if self.is_run:
             return ["query_id", "corpus_id", "rank" if last in ("0", "1") else "run_score"]
-        if len(last) > 1 and self.pool.find("corpus", last):
+        if not (last.isdigit() and len(last) == 1) and self.pool.find("corpus", last):
             return ["query_id", formats.POSITIVE_IDS[0], formats.NEGATIVE_IDS[0]]
         return ["query_id", "corpus_id", "relevance"]
 
-    def _read_rows(self, source: str, kind: str = "") -> None:
-        folder, columns, grades = formats.picture_folder(source, self.cfg.image_root), list[str](), list[float]()
 
-        def take(record: Any, place: str) -> None:
-            if headless := isinstance(record, list):
-                columns[:] = columns or self._name_columns(record, kind)
-                if len(record) != len(columns):
-                    raise BadRow(f"{len(record)} values, where the first row has {len(columns)}")
-                record = dict(zip(columns, record, strict=True))
-                if columns[-1] == "relevance":
-                    grade = as_number(record["relevance"], "the third column")
-                    grades.extend([grade] * (len(grades) < 3))
-                    if grade > 9 or grades == [1, 2, 3]:
-                        raise UserError(f"{place}: {_THREE_COLUMNS}")
-            if kind == "run" and not _is_ranked(record):
+class Reader:
+    """Fills one index with groups."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.db = builder.db
+        self.db.execute("CREATE TEMP TABLE partial (query BLOB, body BLOB, place TEXT)")
+        self.pool = Pool(builder)
+        self.cfg = self.pool.cfg
+        self.judgements = judgements.Judgements(builder, self.pool)
+        self.teachers_aside = hashlib.sha256()
+        self.facts = builder.facts
+        self.facts |= {"pairs": 0, "positives": 0, "top_grade": 0.0, "least_grade": TOP_GRADE}
+        self.facts["most_pictures"] = [0, ""]  # that are shown together, and where
+        self.facts["instructions"] = []  # the first two that differ
+        self.facts["teachers_aside"] = ""  # a digest of the scores that the data's fingerprint leaves out
+
+    def read(self, sources: Sequence[str]) -> None:
+        """Read the sources, and the corpus, the queries and the runs that go with them."""
+        beside = {"corpus": list(self.cfg.corpus), "queries": list(self.cfg.queries), "top_ranked": []}
+        data = []
+        for position, source in enumerate(sources):
+            self.builder.watch(location(source))
+            rows, found = beir_files(source, self.builder.split)
+            self.builder.positions.setdefault(rows, position)
+            data.append(rows)
+            for kind, paths in found.items():
+                beside[kind] += paths
+        for kind in ("corpus", "queries"):
+            for source in beside[kind]:
+                self.pool.read(kind, source)
+        for source in data:
+            self._read_rows(source)
+        for source in self.cfg.run or beside["top_ranked"]:
+            self._read_run(source)
+        for place, joined in parallel.ordered_map(_join_stored, self._parts_by_query()):
+            self._store_or_reject(joined, place)
+        for place, draft in self.judgements.drafts():
+            self._store_or_reject(draft, place)
+
+    def _read_run(self, source: str) -> None:
+        if not self.judgements.has_qrels:
+            self.builder.warn(source, "--run goes with qrels, and is not used for rows that list their candidates")
+            return
+        before = self.judgements.run_rows
+        self._read_rows(source, is_run=True)
+        if self.judgements.run_rows == before:
+            self.builder.fail()
+            raise UserError(f"--run {source} has no rows")
+
+    def _read_rows(self, source: str, is_run: bool = False) -> None:
+        headless = _Headless(self.pool, is_run)
+        has_pool = bool(self.pool.done)
+
+        def convert(record: Any, place: str) -> Judgement | Draft | _Part | _Row:
+            """As far as a record can be taken without the pool."""
+            has_header = isinstance(record, dict)
+            record = record if has_header else headless.named(record, place)
+            judgement = judgements.judgement(record)
+            if is_run and not (judgement and judgement.is_run):
                 raise UserError(f"--run {source} is no TREC run: its lines are QUERY Q0 DOCUMENT RANK SCORE TAG")
-            if first_key(record, formats.DOCUMENT_ID) and not first_key(record, (*formats.DOCUMENT, *formats.IMAGE)):
-                return self._judgement(record, source, place)
+            if judgement:
+                return judgement
             draft = formats.draft(record, needs_label=self.builder.split != "score")
-            triples, draft.partial = headless and len(draft.docs) == 2, draft.partial or headless
-            self.builder.recognised(source, "MS MARCO triples" if triples else draft.format)
-            if draft.warning:
-                self.builder.warn(place, draft.warning)
-            self.pool.resolve(draft, folder)
-            if draft.partial:
-                _check_sides(draft)
-                key = encode([draft.query, draft.instruction])
-                self.db.execute("INSERT INTO partial VALUES (?, ?, ?)", (key, encode(vars(draft)), place))
-            else:
-                self._add(draft, place)
+            if not has_header:
+                draft.partial = True
+                draft.format = "MS MARCO triples" if len(draft.docs) == 2 else draft.format
+            if has_pool or any(item.images or item.text is None for item in (draft.query, *draft.docs)):
+                return draft
+            return _checked(draft)
 
-        self.builder.read(source, formats.NAMES, take, kind)
+        def take(found: Judgement | Draft | _Part | _Row, place: str) -> None:
+            self.builder.recognised(source, found.format)
+            if isinstance(found, Judgement):
+                self.judgements.add(found, place)
+                return
+            if isinstance(found, Draft):
+                self.pool.resolve(found, self.pool.picture_folder(source, place))
+                found = _checked(found)
+            self._store(found, place)
 
-    def _judgement(self, record: dict[str, Any], source: str, place: str) -> None:
-        query, doc = (as_id(record.get(first_key(record, k)), k[0]) for k in (formats.QUERY_ID, formats.DOCUMENT_ID))  # type: ignore[arg-type]
-        table = "ranked" if _is_ranked(record) else "judged"
-        key = first_key(record, ("run_score", *formats.LABEL, "rank")) or "relevance"
-        value = as_number(record.get(key), key) * (-1 if key == "rank" else 1)
-        record.get("rank")  # beside a score it says nothing new, so it counts as read
-        self.builder.recognised(source, "a TREC run" if table == "ranked" else "qrels")
-        encode([query, doc])
-        if not self.db.execute(
-            f"INSERT OR IGNORE INTO {table} VALUES (?, ?, ?, ?)", (query, doc, value, place)
-        ).rowcount:
-            before = self.db.execute(f"SELECT * FROM {table} WHERE query = ? AND doc = ?", (query, doc)).fetchone()
-            if before[2] != value:
-                raise BadRow(f"query {query} and document {doc} have another value at {before[3]}")
+        kind = "run" if is_run else ""
+        if has_pool:  # naming columns then looks into the database, which only this process may do
+            self.builder.read(source, formats.NAMES, lambda record, place: take(convert(record, place), place), kind)
+        else:
+            self.builder.read(source, formats.NAMES, take, kind, convert)
 
-    def _joined_pairs(self) -> Iterator[tuple[str, Draft]]:
+    def _parts_by_query(self) -> Iterator[tuple[str, list[bytes]]]:
+        """For each query, in the order of the files: the place of its first part, and all its parts."""
         rows = self.db.execute(
             "SELECT min(rowid) OVER (PARTITION BY query) AS first, place, body FROM partial ORDER BY first, rowid"
         )
         for _, members in itertools.groupby(rows, key=lambda row: row[0]):
-            places, parts = zip(*((place, Draft(**json.loads(body))) for _, place, body in members), strict=True)
-            candidates: dict[Any, tuple[Entry, float, float | None]] = {}
-            for part in parts:
-                for doc, label, score in zip(
-                    part.docs, part.labels, part.teacher or itertools.repeat(None), strict=False
-                ):
-                    # Triplets repeat their positive. Labelled pairs stay as they are, repeats and all.
-                    key = len(candidates) if "labelled" in part.format else (encode(doc), label)
-                    candidates.setdefault(key, (Entry(*doc), label, score))
-            docs, labels, teacher = map(list, zip(*candidates.values(), strict=True))
-            first = parts[0]
-            scores = None if None in teacher else teacher
-            yield places[0], Draft(first.format, Entry(*first.query), docs, labels, scores, first.instruction)
+            _, places, bodies = zip(*members, strict=True)
+            yield places[0], list(bodies)
 
-    def _judged_queries(self) -> Iterator[tuple[str, Draft]]:
-        """With a run, its documents are the candidates; without one, the judged documents are."""
-        has_run, split = self.db.execute("SELECT 1 FROM ranked").fetchone(), self.builder.split
-        # Scoring takes a run's unjudged queries too, so that what it writes does not depend on the labels.
-        tables = ("ranked", "judged") if split == "score" else ("judged",)
-        listed = (
-            self.db.execute(f"SELECT query, place, min(rowid) FROM {t} GROUP BY query ORDER BY 3") for t in tables
-        )
-        seen = set()
-        for query, place, _ in itertools.chain.from_iterable(listed):
-            if query in seen:
-                continue
-            seen.add(query)
-            grades = dict(self.db.execute("SELECT doc, grade FROM judged WHERE query = ? ORDER BY rowid", (query,)))
-            scores = dict(
-                self.db.execute("SELECT doc, score FROM ranked WHERE query = ? ORDER BY score DESC, rowid", (query,))
-            )
-            ids = list(scores if has_run else grades)
-            missed = [doc for doc, grade in grades.items() if has_run and grade > 0 and doc not in scores]
-            if split == "train":  # a positive teaches as much, whether the retriever found it or not
-                ids, missed, scores = ids + [doc for doc in missed if self.pool.find("corpus", doc)], [], {}
-            docs, labels = [Entry(None, (), doc) for doc in ids], [grades.get(doc, 0.0) for doc in ids]
-            draft = Draft("qrels", Entry(None, (), query), docs, labels, retriever=list(scores.values()) or None)
-            draft.missed = [grades[doc] for doc in missed]
-            draft.modality = (self.pool.find("queries", query) or [None])[-1]
-            if has_run and not self.db.execute("SELECT 1 FROM ranked WHERE query = ?", (query,)).fetchone():
-                self.builder.warn(place, "the run lacks a judged query, which counts as 0, as under trec_eval -c")
-            try:
-                self.pool.resolve(draft, "")
-            except BadRow as problem:
-                lacking = "query = ? AND doc NOT IN (SELECT id FROM pool WHERE kind = 'corpus') ORDER BY score DESC"
-                found = self.db.execute(f"SELECT place FROM ranked WHERE {lacking}", (query,)).fetchone()
-                self.builder.reject(found[0] if found else place, problem)
-            else:
-                yield place, draft
-
-    def _add(self, draft: Draft, place: str) -> None:
+    def _store_or_reject(self, found: Draft | _Part | _Row | BadRow, place: str) -> None:
         try:
-            _check_sides(draft)
-        except BadRow:
-            if draft.format not in ("qrels", "labelled pairs"):  # where two ids, or two judgements, may share a text
-                raise
-            self.builder.warn(place, "one document of a query is judged both positive and negative")
-        labels = [label if label > 0 else 0.0 for label in draft.labels]
-        positives, top = len(labels) - labels.count(0.0), max(labels, default=0.0)
-        if top > TOP_GRADE or (draft.missed and max(draft.missed) > TOP_GRADE):
-            raise BadRow(f"a label is over {TOP_GRADE:,}: is that column an id?")
-        shown_together = len(draft.query.images) + max([0] + [len(doc.images) for doc in draft.docs])
-        tags = HAS_POSITIVE * (positives > 0) + HAS_NEGATIVE * (positives < len(labels)) + HAS_PAIR * (len(labels) > 1)
-        tags += (
-            HAS_GRADES * (len(set(labels)) > 1) + HAS_TEACHER * bool(draft.teacher) + HAS_PICTURE * (shown_together > 0)
-        )
-        row = [draft.query, draft.docs, labels, draft.teacher, draft.instruction, draft.retriever, draft.missed]
-        self.builder.add(row, place, tags, draft.query[:2])
-        self.facts["pairs"] += len(labels)
-        self.facts["positives"] += positives
-        self.facts["top_grade"] = max(self.facts["top_grade"], top)
-        self.facts["least_grade"] = min([self.facts["least_grade"], *labels])
-        if draft.instruction not in (seen := self.facts["instructions"]) and len(seen) < 2:
-            seen.append(draft.instruction)
-        if shown_together > self.facts["most_pictures"][0]:
-            self.facts["most_pictures"] = [shown_together, place]
+            if isinstance(found, BadRow):
+                raise found
+            self._store(_checked(found) if isinstance(found, Draft) else found, place)
+        except BadRow as problem:
+            self.builder.reject(place, problem)
 
-
-def _is_ranked(record: dict[str, Any]) -> bool:
-    return "run_score" in record or ("rank" in record and not first_key(record, ("label", "relevance")))
-
-
-def _check_sides(draft: Draft) -> None:
-    if len({doc.text for doc in draft.docs}) == len(draft.docs):
-        return
-    pairs = [
-        ((doc.text, tuple(doc.images), doc.id), label > 0) for doc, label in zip(draft.docs, draft.labels, strict=True)
-    ]
-    if both := {doc for doc, positive in pairs if positive} & {doc for doc, positive in pairs if not positive}:
-        raise BadRow(f"one document is both positive and negative: {shown(both.pop()[0])}")
+    def _store(self, row: _Part | _Row, place: str) -> None:
+        if row.warning:
+            self.builder.warn(place, row.warning)
+        if isinstance(row, _Part):
+            self.db.execute("INSERT INTO partial VALUES (?, ?, ?)", (row.query, row.body, place))
+            return
+        self.builder.add(row.body, place, row.tags, row.query, row.without_teacher)
+        facts = self.facts
+        if row.without_teacher:
+            self.teachers_aside.update(row.body)
+            facts["teachers_aside"] = self.teachers_aside.hexdigest()[:8]
+        facts["pairs"] += len(row.labels)
+        facts["positives"] += len(row.labels) - row.labels.count(0.0)
+        facts["top_grade"] = max([facts["top_grade"], *row.labels])
+        facts["least_grade"] = min([facts["least_grade"], *row.labels])
+        if len(facts["instructions"]) < 2 and row.instruction not in facts["instructions"]:
+            facts["instructions"].append(row.instruction)
+        most, _ = facts["most_pictures"]
+        if row.pictures > most:
+            facts["most_pictures"] = [row.pictures, place]

@@ -8,13 +8,17 @@ from engine import files
 from engine.rerank.groups import Group, Item
 
 
-def _word(name: str) -> str:
-    return "".join(quote(char) if char.isspace() else char for char in name)
-
-
 def _id(item: Item) -> str:
-    """Without an id, the content's digest: a place in the row would give the label away."""
-    return _word(item.id) if item.id else files.digest(item.text, [picture.digest for picture in item.pictures])[:12]
+    """One word. Without an id it is the content's digest: a place in the row would give the label away."""
+    if item.id:
+        return "".join(quote(char) if char.isspace() else char for char in item.id)
+    return files.digest(item.text, [picture.digest for picture in item.pictures])[:12]
+
+
+def _unique(name: str, seen: Counter[str]) -> str:
+    """A name that comes again gets a suffix, which may be taken too."""
+    seen[name] += 1
+    return name if seen[name] == 1 else _unique(f"{name}-{seen[name]}", seen)
 
 
 class Lines:
@@ -25,27 +29,25 @@ class Lines:
 
     def __call__(self, group: Group, scores: Sequence[float]) -> tuple[str, str]:
         """The group's lines of the run, and of the qrels."""
-
-        def unique(name: str, seen: Counter[str]) -> str:
-            seen[name] += 1
-            return name if seen[name] == 1 else f"{name}-{seen[name]}"
-
-        query, seen = unique(_id(group.query), self.queries), Counter[str]()
-        docs = [unique(_id(doc), seen) for doc in group.docs]
+        query = _unique(_id(group.query), self.queries)
+        seen = Counter[str]()
+        docs = [_unique(_id(doc), seen) for doc in group.docs]
         ranked = sorted(zip(scores, docs, strict=True), reverse=True)  # ties fall as in trec_eval
         run = "".join(f"{query} Q0 {doc} {rank} {score!r} zeroloop\n" for rank, (score, doc) in enumerate(ranked, 1))
-        names = [*docs, *(f"missed-{at}" for at in range(len(group.missed)))]
-        qrels = "".join(f"{query} 0 {doc} {grade}\n" for doc, grade in zip(names, group.grades, strict=True))
-        return run, qrels * any(group.grades)  # trec_eval would count a query with no positive as 0
+        if not any(group.grades):  # trec_eval would count a query with no positive as 0
+            return run, ""
+        missed = [_unique(f"missed-{at}", seen) for at in range(len(group.missed))]
+        qrels = "".join(f"{query} 0 {doc} {grade}\n" for doc, grade in zip(docs + missed, group.grades, strict=True))
+        return run, qrels
+
+
+def _scaled(values: Sequence[float]) -> list[float]:
+    low = min(values, default=0)
+    span = max(values, default=0) - low
+    return [(value - low) / (span or 1) for value in values]
 
 
 def fuse(scores: Sequence[float], retriever: Sequence[float], weight: float) -> list[float]:
     """A weighted mean of the two, each scaled to run from 0 to 1 within the query."""
-
-    def scaled(values: Sequence[float]) -> list[float]:
-        low, high = min(values, default=0), max(values, default=0)
-        return [(value - low) / (high - low or 1) for value in values]
-
-    return [
-        (1 - weight) * ours + weight * theirs for ours, theirs in zip(scaled(scores), scaled(retriever), strict=True)
-    ]
+    pairs = zip(_scaled(scores), _scaled(retriever), strict=True)
+    return [(1 - weight) * ours + weight * theirs for ours, theirs in pairs]

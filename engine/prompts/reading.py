@@ -1,0 +1,129 @@
+"""Tables of one or two texts with a label or a target, into indexed rows."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from engine.data.index import Builder, encode
+from engine.data.values import BadRow, ClassNumber, as_text, first_key, is_number, shown
+from engine.errors import UserError
+from engine.prompts import classes
+
+import orjson
+
+TEXT = ("text", "sentence", "text1", "sentence1", "premise", "question1", "question", "source", "input")
+SECOND = ("text2", "sentence2", "hypothesis", "question2", "text_2", "sentence")
+LABEL = ("label", "category", "class", "intent", "labels", "is_duplicate", "gold_label")
+TARGET = ("target", "output", "answer", "summary")
+MOST_CLASSES = 1000
+_WHICH = "can't tell what the columns are: add a header, or --columns text=2 label=1"
+
+
+class _Example(NamedTuple):
+    texts: list[str]
+    kind: str  # label or target
+    answer: str
+    has_header: bool
+    declared: list[str] | None  # the data set's own list of its classes
+
+
+def _example(record: Any, place: str) -> _Example:
+    has_header = isinstance(record, dict)
+    if not has_header:
+        begins_with_number = len(record) > 1 and is_number(record[0]) and (len(record) == 3 or not is_number(record[1]))
+        if len(record) not in (2, 3) or begins_with_number:
+            raise BadRow(_WHICH)
+        record = dict(zip(("text", "text2", "label") if len(record) == 3 else ("text", "label"), record, strict=True))
+    first = "question" if "question" in record and "text" not in record else first_key(record, TEXT)
+    answer_key = first_key(record, ("target", *LABEL, *TARGET))
+    second = first_key(record, [key for key in (*SECOND, "answer") if key not in (first, answer_key)])
+    if first is None or answer_key is None:
+        raise BadRow(f"no text and label among the fields {shown(list(record))}: name them with --columns text=FIELD …")
+    texts = [as_text(record[key], key) for key in (first, second) if key]
+    value = record[answer_key]
+    declared = value.names if isinstance(value, ClassNumber) else None
+    if answer_key in LABEL or declared:
+        return _Example(texts, "label" if answer_key in LABEL else "target", classes.label(value), has_header, declared)
+    return _Example(texts, "target", as_text(value, answer_key), has_header, None)
+
+
+class Reader:
+    """Fills one index. Labelled rows wait on disk until every label has been seen, and the classes can be settled.
+
+    A dev set is read against the facts of the training set, whose classes are all that it may have.
+    """
+
+    def __init__(self, builder: Builder, train: dict[str, Any] | None = None) -> None:
+        self.builder = builder
+        self.builder.db.execute("CREATE TEMP TABLE waiting (texts BLOB, label TEXT, place TEXT)")
+        self.known: list[str] | None = train["classes"] if train else None
+        self.declared: list[str] = train["declared"] if train else []
+        self.kind = None if train is None else "label" if self.known else "target"
+        self.counts = Counter[str]()
+        self.rows = 0
+
+    def read(self, sources: Sequence[str]) -> None:
+        """Read the sources, and leave `classes` among the index's facts."""
+        for source in sources:
+            self.builder.read(source, {*TEXT, *SECOND, *LABEL, *TARGET}, self._take, convert=_example)
+        self.builder.facts["classes"] = classes.in_order(self._store_labelled(), self.declared)
+        self.builder.facts["declared"] = self.declared
+
+    def _take(self, example: _Example, place: str) -> None:
+        self.kind = self.kind or example.kind
+        if example.kind != self.kind:
+            raise BadRow(f"the other rows have a {self.kind}, and this one does not")
+        texts = "two texts" if len(example.texts) > 1 else "a text"
+        self.builder.recognised(place.rpartition(":")[0], f"{texts} and a {self.kind}")
+        if self.kind == "target":
+            self.builder.add({"texts": example.texts, "target": example.answer}, place, key=example.texts)
+            return
+        encode(example.answer)  # which refuses what is not valid text
+        self.builder.db.execute("INSERT INTO waiting VALUES (?, ?, ?)", (encode(example.texts), example.answer, place))
+        self.declared = self.declared or example.declared or []
+        self.counts[example.answer] += 1
+        self.rows += 1
+        if self.known is not None:
+            return
+        if not example.has_header and len(self.counts) > max(20, 0.9 * self.rows) and " " in example.answer:
+            raise UserError(f"{place}: the last column holds texts, not labels, so it {_WHICH}")
+        if len(self.counts) > MOST_CLASSES:
+            raise UserError(f"{place}: over {MOST_CLASSES} labels; if they are texts, use --columns target=FIELD")
+
+    def _class_of_each_label(self) -> dict[str, str | BadRow]:
+        is_raw = self.builder.cfg.raw_values
+        names = self.known or self.declared
+        found: dict[str, str | BadRow] = {}
+        for label, name in classes.by_spelling(self.counts, names).items():
+            name = label if is_raw else name
+            if name not in names and name.isdecimal() and int(name) < len(self.declared):
+                name = self.declared[int(name)]  # a file that has the classes' numbers without their names
+            if self.known is None or name in self.known:
+                found[label] = name
+            elif label == "-1":
+                found[label] = BadRow(classes.NO_LABEL)
+            else:
+                found[label] = BadRow(f"the label {label!r} is not in the training data")
+        if self.known is None and not is_raw and classes.minus_one_is_no_label(self.counts):
+            found["-1"] = BadRow(classes.NO_LABEL)
+        return found
+
+    def _store_labelled(self) -> set[str]:
+        """Store the rows that have waited, and return their classes."""
+        class_of = self._class_of_each_label()
+        sizes = Counter[str]()
+        for label, name in class_of.items():
+            if isinstance(name, str):
+                sizes[name] += self.counts[label]
+        points_out_lone_rows = self.known is None and max(sizes.values(), default=0) > 1
+        for texts, label, place in self.builder.db.execute("SELECT * FROM waiting ORDER BY rowid"):
+            name = class_of[label]
+            if isinstance(name, BadRow):
+                self.builder.reject(place, name)
+                continue
+            if name != label:
+                self.builder.warn(place, f"the label {label!r} is read as {name!r}")
+            if points_out_lone_rows and sizes[name] == 1:
+                self.builder.warn(place, "this row's class has one row only: is it a total, a note or a misspelling?")
+            self.builder.add({"texts": orjson.loads(texts), "label": name}, place, key=texts)
+        return set(sizes)

@@ -1,0 +1,148 @@
+"""Qrels and runs: rows of ids, which are joined with each other and with the pool to make drafts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from engine.data.index import Builder, encode
+from engine.data.values import BadRow, as_id, as_list, as_number, first_key
+from engine.rerank.entries import DOCUMENT, DOCUMENT_ID, IMAGE, LABEL, QUERY_ID, Entry
+from engine.rerank.formats import Draft
+from engine.rerank.pool import Pool
+
+_SCHEMA = """
+    CREATE TEMP TABLE judged (query TEXT, doc TEXT, value REAL, place TEXT, PRIMARY KEY (query, doc));
+    CREATE TEMP TABLE ranked (query TEXT, doc TEXT, value REAL, place TEXT, PRIMARY KEY (query, doc));
+"""
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """A row of qrels, with a grade as its value; or of a run, with a score. MTEB's lists of candidates have none."""
+
+    query: str
+    docs: list[str]
+    value: float | None
+    is_run: bool
+
+    @property
+    def format(self) -> str:
+        """The name of the file's format."""
+        if self.value is None:
+            return "MTEB's top_ranked"
+        return "a TREC run" if self.is_run else "qrels"
+
+
+def judgement(record: dict[str, Any]) -> Judgement | None:
+    """What a record says, if it names documents by their ids alone."""
+    doc_key = first_key(record, (*DOCUMENT_ID, "corpus_ids"))
+    if doc_key is None or first_key(record, (*DOCUMENT, *IMAGE)):
+        return None
+    query = as_id(record.get(first_key(record, QUERY_ID) or ""), "query_id")
+    values = as_list(record[doc_key], doc_key) if doc_key == "corpus_ids" else [record[doc_key]]
+    docs = [as_id(value, "corpus_id") for value in values]
+    encode([query, docs])  # which refuses what is not valid text
+    if doc_key == "corpus_ids":  # their order is no ranking: many such lists begin with the positives
+        return Judgement(query, docs, None, is_run=True)
+    if len(record) == 2:  # qrels that list only the positives
+        return Judgement(query, docs, 1.0, is_run=False)
+    key = first_key(record, ("run_score", *LABEL, "rank")) or "relevance"
+    value = as_number(record.get(key), key)
+    record.get("rank")  # beside a score it says nothing new, so it counts as read
+    is_run = "run_score" in record or ("rank" in record and not first_key(record, ("label", "relevance")))
+    return Judgement(query, docs, -value if key == "rank" else value, is_run)
+
+
+def is_own_entry(query_id: str | None, query: str, doc_id: str | None, doc: str) -> bool:
+    """Whether a document is the query itself, which some corpora hold, perhaps under a title.
+
+    Equal ids are not enough: many sets number their queries and their documents alike.
+    """
+    query = " ".join(query.split())
+    if not query or (query_id != doc_id and len(doc) > 2 * len(query) + 100):
+        return False
+    doc = " ".join(doc.split())
+    return doc == query or (query_id is not None and query_id == doc_id and doc.endswith(query))
+
+
+class Judgements:
+    """The qrels and the runs that have been read, kept on disk."""
+
+    def __init__(self, builder: Builder, pool: Pool) -> None:
+        self.builder = builder
+        self.db = builder.db
+        self.pool = pool
+        self.db.executescript(_SCHEMA)
+        self.has_qrels = False
+        self.run_rows = 0
+
+    def add(self, found: Judgement, place: str) -> None:
+        """Note a row. It may repeat an earlier one, but not contradict it."""
+        table = "ranked" if found.is_run else "judged"
+        if found.is_run:
+            self.run_rows += 1
+        else:
+            self.has_qrels = True
+        for doc in found.docs:
+            row = (found.query, doc, found.value, place)
+            if self.db.execute(f"INSERT OR IGNORE INTO {table} VALUES (?, ?, ?, ?)", row).rowcount:
+                continue
+            earlier = f"SELECT value, place FROM {table} WHERE query = ? AND doc = ?"
+            value, first_place = self.db.execute(earlier, (found.query, doc)).fetchone()
+            if value != found.value:
+                raise BadRow(f"query {found.query} and document {doc} have another value at {first_place}")
+
+    def drafts(self) -> Iterator[tuple[str, Draft]]:
+        """Each query's place and draft. With a run, its documents are the candidates; without one, the judged are."""
+        for query, place in self._queries().items():
+            draft = self._draft(query, place)
+            try:
+                self.pool.resolve(draft, "")
+            except BadRow as problem:
+                lacking = "query = ? AND doc NOT IN (SELECT id FROM pool WHERE kind = 'corpus') ORDER BY value DESC"
+                in_run = self.db.execute(f"SELECT place FROM ranked WHERE {lacking}", (query,)).fetchone()
+                self.builder.reject(in_run[0] if in_run else place, problem)
+                continue
+            if self.run_rows and not self.builder.cfg.raw_values:
+                self._drop_own_entry(draft, place)
+            yield place, draft
+
+    def _queries(self) -> dict[str, str]:
+        """Scoring takes a run's unjudged queries too, so that what it writes does not depend on the labels."""
+        places: dict[str, str] = {}
+        for table in ("ranked", "judged") if self.builder.split == "score" else ("judged",):
+            firsts = self.db.execute(f"SELECT query, place, min(rowid) FROM {table} GROUP BY query ORDER BY 3")
+            for query, place, _ in firsts:
+                places.setdefault(query, place)
+        return places
+
+    def _draft(self, query: str, place: str) -> Draft:
+        grades = dict(self.db.execute("SELECT doc, value FROM judged WHERE query = ? ORDER BY rowid", (query,)))
+        best_first = "SELECT doc, value FROM ranked WHERE query = ? ORDER BY value DESC, rowid"
+        scores = dict(self.db.execute(best_first, (query,)))
+        if self.run_rows and not scores:
+            self.builder.warn(place, "the run lacks a judged query, which counts as 0, as under trec_eval -c")
+        ids = list(scores if self.run_rows else grades)
+        missed = [doc for doc, grade in grades.items() if self.run_rows and grade > 0 and doc not in scores]
+        draft = Draft("qrels", Entry(None, (), query), [], [])
+        if self.builder.split == "train":  # a positive teaches as much, whether the retriever found it or not
+            ids += [doc for doc in missed if self.pool.find("corpus", doc)]
+        else:
+            draft.missed = [grades[doc] for doc in missed]
+            draft.retriever = list(scores.values()) if scores and None not in scores.values() else None
+        draft.docs = [Entry(None, (), doc) for doc in ids]
+        draft.labels = [grades.get(doc, 0.0) for doc in ids]
+        stored = self.pool.find("queries", query)
+        draft.modality = stored.modality if stored else None
+        return draft
+
+    def _drop_own_entry(self, draft: Draft, place: str) -> None:
+        query = draft.query
+        for at, doc in enumerate(draft.docs):
+            is_same = doc.id == query.id and tuple(doc.images) == tuple(query.images)
+            if is_same and draft.labels[at] <= 0 and is_own_entry(query.id, query.text or "", doc.id, doc.text or ""):
+                del draft.docs[at], draft.labels[at]
+                if draft.retriever:
+                    del draft.retriever[at]
+                self.builder.warn(place, "the run lists the query's own entry in the corpus, which is left out")
+                return
