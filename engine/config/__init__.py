@@ -3,7 +3,6 @@
 from engine.config.data import Data, Reading
 from engine.config.defaults import choose_precision, resolve
 from engine.config.device import Device, Sharding
-from engine.config.memory import memory_plan
 from engine.config.model import Lora, Model
 from engine.config.options import Options, OptionsT, Output, Training, run_path
 from engine.config.settings import (
@@ -43,7 +42,6 @@ __all__ = [
     "choose_precision",
     "dashed",
     "flag",
-    "memory_plan",
     "resolve",
     "run_path",
 ]

@@ -1,11 +1,12 @@
 """The defaults that follow the model and the device."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Protocol
 
 from engine import log, schedule
-from engine.config.memory import memory_plan
-from engine.config.options import OptionsT
+from engine.config import memory
+from engine.config.memory import Footprint, MemoryPlan
+from engine.config.options import Options, OptionsT
 from engine.distributed import World
 from engine.errors import UserError
 
@@ -13,8 +14,29 @@ import deepspeed
 import psutil
 import torch
 
+GPU_TOKENS = 16384  # a larger micro-batch is no faster
+
+
+class BaseModel(Protocol):
+    """What the defaults need to know of `engine.models.Source`."""
+
+    @property
+    def parameters(self) -> int:
+        """How many it has."""
+
+    @property
+    def commit(self) -> str | None:
+        """Its commit on the hub."""
+
+    def max_length(self, asked: int | None, default: int) -> int:
+        """`--max-length`, or the default, within what its positions allow."""
+
+    def footprint(self, cfg: Options, device: torch.device) -> Footprint:
+        """What training it holds in memory."""
+
 
 def choose_precision(asked: str, device: torch.device) -> str:
+    """`--precision`, with auto made into what suits the device."""
     if asked == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
         raise UserError("--precision fp16 is not supported on this device: use bf16 or fp32")
     if asked != "auto":
@@ -24,30 +46,72 @@ def choose_precision(asked: str, device: torch.device) -> str:
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
+def _default_lr(parameters: int, full: bool) -> float:
+    if parameters > 1e9:
+        return 1e-5 if full else 1e-4
+    if parameters > 1e8:
+        return 2e-5 if full else 3e-4
+    return 5e-5 if full else 1e-3
+
+
+def plan_memory(cfg: Options, source: BaseModel, world: World, cpu_tokens: int = 2048) -> MemoryPlan:
+    """Collective. The plan for the smallest of the ranks' devices, which is the same on every rank."""
+    if world.device.type == "cuda":
+        own = torch.cuda.get_device_properties(world.device).total_memory
+        most_tokens = GPU_TOKENS
+    else:
+        ranks_a_host = 1 + max(world.gather(world.local_rank))
+        own = psutil.virtual_memory().total // ranks_a_host
+        most_tokens = cpu_tokens  # larger micro-batches only spill out of the caches
+    smallest = min(world.gather(own))
+    return world.on_main(
+        lambda: memory.plan(cfg, source.footprint(cfg, world.device), world.size, smallest, most_tokens)
+    )
+
+
+def _show(plan: MemoryPlan) -> None:
+    sizes = plan.by_kind | {"in all": plan.total, "the device has": plan.memory}
+    rows = [[kind, f"{size / 1e9:.2f}"] for kind, size in sizes.items()]
+    log.say(log.table([["planned memory", "GB a rank"], *rows]))
+
+
 def resolve(
-    cfg: OptionsT, source: Any, world: World, lr: float | None = None, max_length: int = 512, cpu_tokens: int = 2048
+    cfg: OptionsT,
+    source: BaseModel,
+    world: World,
+    lr: float | None = None,
+    max_length: int = 512,
+    cpu_tokens: int = 2048,
 ) -> OptionsT:
-    """Fill in what follows the model's size and the device, and print it.
+    """Collective. Fill in what follows the model's size and the device, and print it.
 
     `lr`, `max_length` and `cpu_tokens` are a recipe's own defaults; the last is the token budget on a CPU.
     """
-    for notice in schedule.apply_precedence(vars(cfg))[1]:
+    _, notices = schedule.apply_precedence(vars(cfg))
+    for notice in notices:
         log.say(notice)
-    known = {"precision": choose_precision(cfg.precision, world.device), **cfg.resolved()}
-    cfg = replace(cfg, max_length=source.max_length(cfg.max_length, max_length), **known)
+    known = {
+        "precision": choose_precision(cfg.precision, world.device),
+        "max_length": source.max_length(cfg.max_length, max_length),
+        "lr": cfg.lr or lr or _default_lr(source.parameters, cfg.full),
+        "commit": source.commit,
+    }
+    cfg = replace(cfg, **known | cfg.resolved())
     if cfg.zero == 0 and (cfg.precision == "fp16" or cfg.offload):
         raise UserError("--zero 0 can't train with --offload, or in fp16 (DeepSpeed skips the scaling): use --zero 1")
-    if world.device.type == "cuda":
-        memory, most = torch.cuda.get_device_properties(world.device).total_memory, 16384
-    else:  # on a CPU, larger micro-batches only spill out of the caches
-        memory, most = psutil.virtual_memory().total // (1 + max(world.gather(world.local_rank))), cpu_tokens
-    fit = memory_plan(cfg, source.parameters, source.width, source.layers, world.size, min(world.gather(memory)))
-    fit["micro_tokens"] = cfg.micro_tokens or min(fit["micro_tokens"], most)
-    tier = sum(source.parameters > limit for limit in (1e8, 1e9))
-    cfg = replace(cfg, lr=cfg.lr or lr or ((5e-5, 2e-5, 1e-5) if cfg.full else (1e-3, 3e-4, 1e-4))[tier], **fit)
+
+    plan = plan_memory(cfg, source, world, cpu_tokens)
+    cfg = replace(cfg, zero=plan.zero, grad_checkpoint=plan.grad_checkpoint, micro_tokens=plan.micro_tokens)
     log.say(f"{cfg.model}: {source.parameters:,} parameters on {world.size} × {world.device.type}")
     log.say(
         f"lr {cfg.lr:g}, ZeRO-{cfg.zero}, {cfg.precision}, {cfg.micro_tokens} tokens a micro-batch, gradient "
         f"checkpointing {'on' if cfg.grad_checkpoint else 'off'}, {torch.get_num_threads()} threads a rank"
     )
+    if cfg.dry_run:
+        _show(plan)
+    if plan.total > memory.USABLE * plan.memory:
+        log.warn(
+            f"this run is planned at {plan.total / 1e9:.1f} GB a rank, and the device has {plan.memory / 1e9:.1f}: "
+            "--dry-run shows what takes it"
+        )
     return cfg

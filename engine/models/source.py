@@ -8,12 +8,15 @@ from pathlib import Path
 
 from engine import files
 from engine.checkpoint import store
-from engine.config import Model
+from engine.config import Model, Options
+from engine.config.memory import Footprint
 from engine.distributed import World
 from engine.errors import UserError
+from engine.models import footprint
 from engine.models.text import Tokenizer
 from engine.packing import first_position
 
+import torch
 import transformers
 from huggingface_hub import errors as hub
 from huggingface_hub import snapshot_download
@@ -75,6 +78,10 @@ class Source:
         if asked and asked > limit:
             raise UserError(f"--max-length {asked} is more than the {limit} positions of {self.name}")
         return asked or min(default, limit)
+
+    def footprint(self, cfg: Options, device: torch.device) -> Footprint:
+        """What training this model as `cfg` says holds in the memory of such a device."""
+        return footprint.count(self.config, self.parameters, cfg, device)
 
     def copy_tokenizer(self, target: Path) -> None:
         """Copy the files of the tokenizer and the processor, and the model's own code, into the folder `target`."""
