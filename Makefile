@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: rerank test test-all lint
+.PHONY: rerank test test-all lint gpu-check
 
 rerank: .venv/core
 	$(BIN)/deepspeed --quiet recipes/lora_rerank.py $(ARGS)
@@ -13,6 +13,10 @@ test: .venv/dev
 
 test-all: .venv/dev
 	$(PYTEST) $(ARGS)
+
+# It installs nothing, since a GPU machine comes with its own torch: without a .venv it takes $(PYTHON) as it is.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
