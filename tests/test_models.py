@@ -109,9 +109,9 @@ def test_a_tokenizer_larger_than_the_embedding(tmp_path, capsys, token, special,
         assert f"no embedding for {token}" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("full", [False, True])
-def test_for_text_nothing_in_a_tower_trains(tmp_path, full):
-    model = adapted(families.save("gemma3", tmp_path), full=full)
+def test_for_text_a_tower_gets_no_lora_and_stays_in_a_full_runs_state(tmp_path):
+    assert all(weight.requires_grad for weight in adapted(families.save("gemma3", tmp_path), full=True).parameters())
+    model = adapted(tmp_path)
     trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
     assert trained and all("language_model" in name for name in trained)
 

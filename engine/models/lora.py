@@ -62,6 +62,8 @@ def attach(
     if cfg.full:
         if adapter:
             raise UserError("--init-from takes an adapter, and --full trains none: export it and name it in --model")
+        for name in towers(model):  # all weights are part of a --full checkpoint, even those that get no gradient
+            model.get_submodule(name).requires_grad_(True)
         _freeze(model, frozen)
         return model
 
