@@ -4,11 +4,14 @@ import contextlib
 import json
 import math
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
-from engine.rerank import evaluation, scorers
+from engine import log
+from engine.rerank import Reranker, evaluation, scorers
 from engine.rerank.groups import Group, Item
 from engine.rerank.inputs import InputBuilder
+from engine.rerank.options import Reranking
 
 import pytest
 import pytrec_eval
@@ -45,6 +48,39 @@ def test_metrics_by_hand():
 def test_ties_count_against_the_positive_and_constant_scores_draw_a_warning(capsys):
     found = metrics(([1, 0, 0, 0], [0.5] * 4, ()))
     assert (found["AP"], found["with_ties"]) == (0.25, 1) and "the same score" in capsys.readouterr().out
+
+
+def group(query, *docs):
+    return Group(Item(query), [Item(doc) for doc in docs], [float(at == 0) for at in range(len(docs))])
+
+
+def test_an_evaluation_states_its_direction_and_tells_of_cut_documents(model, capsys):
+    reranker = Reranker(model("bert"), max_length=16)
+    dev = {"dev": [group("cat", "dog", "red dog " * 20), group("cat"), group("fish", "cat", "dog", "big cat " * 20)]}
+    values = evaluation.evaluate(reranker.scorer, dev, Reranking(), reranker.world, lambda: None)
+    assert [type(value) for value in values.values()] == [log.HigherIsBetter] * 3
+    said = capsys.readouterr().out
+    assert "2 of 5 pairs" in said
+    assert "--max-length" in said
+
+
+def test_threads_score_with_one_model_in_turns(model):
+    reranker = Reranker(model("llama"))
+    groups = [group(row["query"], *row["pos"], *row["neg"]) for row in tiny.groups(40)]
+
+    def scores(one):
+        return [found for _, found in evaluation.score(reranker.scorer, [one], reranker.world, listwise=2)]
+
+    expected = list(map(scores, groups))
+    inside = []
+    at_once = []
+    reranker.scorer.register_forward_pre_hook(lambda *_: inside.append(1) or at_once.append(len(inside)))
+    reranker.scorer.register_forward_hook(lambda *_: inside.clear())
+    unfinished = evaluation.score(reranker.scorer, groups, reranker.world)
+    next(unfinished)  # a reader that stops halfway keeps nobody waiting
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(scores, groups)) == expected
+    assert max(at_once) == 1
 
 
 @contextlib.contextmanager

@@ -1,73 +1,139 @@
 """Scores for whole sets, sharded over the ranks, and ranking metrics from them."""
 
 import math
+import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from subprocess import SubprocessError
-from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from engine import batches, log
+from engine.batches import MicroBatch, Piece
 from engine.distributed import World
 from engine.errors import UserError
 from engine.rerank.groups import Group
+from engine.rerank.inputs import InputBuilder
+from engine.rerank.training import by_piece
 
 import ir_measures
 import numpy as np
+from torch import nn
+
+if TYPE_CHECKING:
+    from engine.rerank.options import Reranking
 
 MEASURES = ("nDCG@10", "RR@10", "AP")
+Scored = Generator[tuple[Group, list[float]], None, None]
+_TURNS: WeakKeyDictionary[nn.Module, threading.Lock] = WeakKeyDictionary()  # a lock for each scorer in use
 
 
 def score(
-    model: Any, groups: Sequence[Group], world: World, check: Callable[[], None] = lambda: None, listwise: int = 0
+    model: nn.Module,
+    groups: Sequence[Group],
+    world: World,
+    check: Callable[[], None] = lambda: None,
+    listwise: int = 0,
 ) -> Iterator[tuple[Group, list[float]]]:
-    """Each group with its scores, in order and on every rank. `model` is a scorer, or the engine around one.
+    """Collective. Each group with its scores, in order and on every rank. `model` is a scorer, or its engine.
 
     With `listwise`, that many of the best candidates are then put in order by one listwise prompt.
+    In a world of one rank, several threads may score with one model: they take turns.
     """
-    scorer = getattr(model, "module", model)
-    builder, counts = scorer.builder, Counter[str]()
-
-    def forward(batch: batches.MicroBatch) -> Iterator[Any]:
-        scores = model(**scorer.collate(batch)).cpu().split([piece.data.size for piece in batch.pieces])
-        return ((part.tolist(), piece.counts) for part, piece in zip(scores, batch.pieces, strict=True))
-
-    def run(examples: Sequence[Group], encoder: Any) -> Iterator[tuple[Group, list[float]]]:
-        for group, results in batches.predict(model, examples, encoder, forward, builder.budget, world, check):
-            counts.update(sum((Counter(part) for _, part in results), Counter()))
-            yield group, [value for part, _ in results for value in part]
-
-    scored = ((group, scores[: len(group.docs)]) for group, scores in run(groups, builder))
+    scoring = _Scoring(model, world, check)
+    scored = scoring.by_pairs(groups)
     if listwise:
-        first = [scores for _, scores in scored]
-        lister = SimpleNamespace(
-            cost=builder.cost, encode=lambda group: [builder.listed(group)] if group.listed else builder.encode(group)
-        )
-        scored = (
-            (g, _merged(first[at], g.listed, logits))
-            for at, (g, logits) in enumerate(run(_Listed(groups, first, listwise), lister))
-        )
-    yield from scored
-    if counts["tokens cut"]:
-        log.warn_once(
-            f"scoring cut {counts['tokens cut']:,} tokens from {counts['sequences cut']:,} of {counts['pairs']:,} pairs"
-        )
+        scored = scoring.by_lists(groups, scored, listwise)
+    turn = _TURNS.setdefault(scoring.scorer, threading.Lock())
+    while True:
+        with turn:  # never held across the yield, as a caller may read no further
+            result = next(scored, None)
+        if result is None:
+            return
+        yield result
 
 
+class _Scoring:
+    """The two ways to score a set with one model."""
+
+    def __init__(self, model: nn.Module, world: World, check: Callable[[], None]) -> None:
+        self.model = model
+        self.scorer: Any = getattr(model, "module", model)
+        self.builder: InputBuilder = self.scorer.builder
+        self.world = world
+        self.check = check
+
+    def by_pairs(self, groups: Sequence[Group]) -> Scored:
+        """A score for each pair of a query and a candidate."""
+        counts = Counter[str]()
+        for group, scores in self._predict(groups, self.builder, counts):
+            yield group, scores[: len(group.docs)]
+        self._tell_of_cuts(counts, f"{counts['pairs']:,} pairs of a query and a document")
+
+    def by_lists(self, groups: Sequence[Group], by_pairs: Scored, size: int) -> Scored:
+        """Those scores, with the `size` best of each group put in order by one prompt."""
+        first = [scores for _, scores in by_pairs]
+        counts = Counter[str]()
+        listed = self._predict(_Listed(groups, first, size), _ListEncoder(self.builder), counts)
+        for (group, logits), scores in zip(listed, first, strict=True):
+            yield group, _merged(scores, group.listed, logits)
+        self._tell_of_cuts(counts, f"{len(groups):,} listwise prompts")
+
+    def _forward(self, batch: MicroBatch) -> list[tuple[list[float], Mapping[str, int]]]:
+        scores = self.model(**self.scorer.collate(batch)).cpu()
+        return [(own.tolist(), piece.counts) for piece, own in by_piece(batch, scores)]
+
+    def _predict(self, groups: Sequence[Group], encoder: batches.Encoder, counts: Counter[str]) -> Scored:
+        """Adds what the encoder has counted, on all ranks, to `counts`."""
+        budget = self.builder.budget
+        for group, pieces in batches.predict(
+            self.model, groups, encoder, self._forward, budget, self.world, self.check
+        ):
+            scores = []
+            for own_scores, own_counts in pieces:
+                scores += own_scores
+                if group.docs:  # else the piece is a stand-in
+                    counts.update(own_counts)
+            yield group, scores
+
+    def _tell_of_cuts(self, counts: Counter[str], among: str) -> None:
+        if counts["tokens cut"]:
+            log.warn_once(
+                f"scoring cut {counts['sequences cut']:,} of {among}, by {counts['tokens cut']:,} tokens in all: "
+                f"--max-length is {self.builder.spec.max_length}, of which a query may take {self.builder.query_cap}"
+            )
+
+
+@dataclass(frozen=True)
+class _ListEncoder:
+    """Encodes a group's listwise prompt, and none of its pairs."""
+
+    builder: InputBuilder
+
+    def cost(self, group: Group) -> float:
+        return self.builder.cost(group)
+
+    def encode(self, group: Group) -> list[Piece]:
+        if not group.listed:  # it has no candidates
+            return self.builder.encode(group)
+        return [self.builder.listed(group)]
+
+
+@dataclass(frozen=True)
 class _Listed(Sequence[Group]):
-    """The groups, each with its best candidates listed."""
+    """The groups, each with its `size` best candidates listed. They are read one by one, as the set may be large."""
 
-    def __init__(self, groups: Sequence[Group], scores: list[list[float]], count: int) -> None:
-        self.groups, self.scores, self.size = groups, scores, count
+    groups: Sequence[Group]
+    scores: list[list[float]]
+    size: int
 
     def __len__(self) -> int:
         return len(self.groups)
 
     def __getitem__(self, at: Any) -> Any:
-        return replace(
-            self.groups[at], listed=np.argsort(np.negative(self.scores[at]), kind="stable")[: self.size].tolist()
-        )
+        best_first = np.argsort(np.negative(self.scores[at]), kind="stable")
+        return replace(self.groups[at], listed=best_first[: self.size].tolist())
 
 
 def _merged(scores: list[float], listed: Sequence[int], logits: list[float]) -> list[float]:
@@ -84,40 +150,59 @@ class Metrics:
     def __init__(self, measures: Sequence[str] = MEASURES) -> None:
         try:
             self.measures = {name: ir_measures.parse_measure(name) for name in measures}
+            # Some measures parse, and fail only when they are computed.
             ir_measures.calc_aggregate(self.measures.values(), {"q": {"0": 1}}, {"q": {"0": 1.0}})
         except (ValueError, NameError, AssertionError, OSError, SubprocessError) as error:
             raise UserError(f"--metrics: {str(error).splitlines()[0]}") from None
         self.counts = Counter({"queries": 0, "without_positive": 0, "with_ties": 0, "missed_positives": 0})
-        self.sums, self.varied, self.ranked = dict.fromkeys(self.measures.values(), 0.0), False, False
+        self.sums = dict.fromkeys(self.measures.values(), 0.0)
+        self.ranked = False  # some query had several candidates
+        self.varied = False  # and their scores differed
 
     def add(self, group: Group, scores: Sequence[float]) -> None:
+        """Count one query, given a score for each of its candidates."""
         if not all(map(math.isfinite, scores)):
             raise UserError("the model gives scores that are not finite: lower --lr, or use --precision fp32")
-        self.ranked |= len(scores) > 1
-        self.varied |= len(scores) > 1 and max(scores) - min(scores) > 1e-5
+        if len(scores) > 1:
+            self.ranked = True
+            self.varied |= max(scores) - min(scores) > 1e-5
         grades = group.grades
         if not any(grades):
             self.counts["without_positive"] += 1
             return
-        self.counts.update(queries=1, with_ties=int(len(set(scores)) < len(scores)), missed_positives=len(group.missed))
-        qrels = {str(at): grade for at, grade in enumerate(grades)}
+        self.counts["queries"] += 1
+        self.counts["missed_positives"] += len(group.missed)
+        if len(set(scores)) < len(scores):
+            self.counts["with_ties"] += 1
+        if len(scores) == 0:
+            return
+
         order = sorted(range(len(scores)), key=lambda at: (-scores[at], grades[at]))
-        if order:
-            run = {str(at): -float(rank) for rank, at in enumerate(order)}
-            for found in ir_measures.iter_calc(self.measures.values(), {"q": qrels}, {"q": run}):
-                self.sums[found.measure] += found.value
+        run = {str(at): -float(rank) for rank, at in enumerate(order)}
+        qrels = {str(at): grade for at, grade in enumerate(grades)}
+        for found in ir_measures.iter_calc(self.measures.values(), {"q": qrels}, {"q": run}):
+            self.sums[found.measure] += found.value
 
     def result(self, name: str) -> dict[str, float]:
+        """Each measure's mean; {} where no query has a positive. `name` is the set's, for the warnings."""
         if self.ranked and not self.varied:
             log.warn(f"{name}: every candidate of a query has the same score: the model may have collapsed")
-        if left_out := self.counts["without_positive"]:
+        left_out = self.counts["without_positive"]
+        if left_out:
             log.warn_once(f"{name}: {left_out:,} queries have no positive, and are left out of the metrics")
-        count = self.counts["queries"]
-        return {key: self.sums[measure] / count for key, measure in self.measures.items()} if count else {}
+        queries = self.counts["queries"]
+        if not queries:
+            return {}
+        return {key: self.sums[measure] / queries for key, measure in self.measures.items()}
 
 
-def evaluate(engine: Any, dev: Mapping[str, Sequence[Group]], cfg: Any, world: World, check: Any) -> dict[str, float]:
-    """`NAME/MEASURE` for every dev set."""
+def evaluate(
+    engine: nn.Module, dev: Mapping[str, Sequence[Group]], cfg: "Reranking", world: World, check: Callable[[], None]
+) -> dict[str, float]:
+    """Collective. `NAME/MEASURE` for every dev set and each of `--metrics`. For all of them, higher is better.
+
+    `check` is called now and then, and may raise to stop.
+    """
     values: dict[str, float] = {}
     for name, groups in dev.items():
         metrics = Metrics(cfg.metrics)
@@ -125,5 +210,6 @@ def evaluate(engine: Any, dev: Mapping[str, Sequence[Group]], cfg: Any, world: W
             metrics.add(group, scores)
         if not metrics.counts["queries"]:
             raise UserError(f"--dev {name}: no query has a positive")
-        values |= {f"{name}/{key}": log.HigherIsBetter(value) for key, value in metrics.result(name).items()}
+        for measure, value in metrics.result(name).items():
+            values[f"{name}/{measure}"] = log.HigherIsBetter(value)
     return values

@@ -1,23 +1,31 @@
-"""A step's micro-batches with their labels, so that a listwise loss is exact even for a group that was split."""
+"""A step's micro-batches with their labels, so that a listwise loss is exact even for a group that was split.
 
+A group over the token budget is split into parts, which go through the model in different calls. A first pass scores
+them all without a graph. Each part's call then puts its own live scores among the others' from that pass.
+"""
+
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from engine.batches import MicroBatch, Step
-from engine.rerank.inputs import SPLIT
+from engine.batches import MicroBatch, Piece, Step
+from engine.rerank.inputs import SPLIT, Part
 
 import numpy as np
 import torch
+from deepspeed import DeepSpeedEngine
 from torch import Tensor
 
 
 @dataclass(frozen=True)
 class Batch:
-    inputs: dict[str, Any]
+    """One call of the model, and what a loss needs beside its scores."""
+
+    inputs: dict[str, Any]  # the scorer's arguments
     labels: Tensor  # flat, over whole groups
-    teacher: Tensor  # zeros where there is none
-    offsets: list[int]
+    teacher: Tensor  # likewise; zeros where there is none
+    offsets: list[int]  # group g is offsets[g]:offsets[g + 1]
     weights: Tensor  # one for each group; 0 for filler
     source: MicroBatch
 
@@ -25,42 +33,69 @@ class Batch:
         """The scores of whole groups: this call's, and for a split group the other parts' from the first pass."""
         if all(piece.data.known is None for piece in self.source.pieces):
             return scores
-        whole = []
-        for piece, live in _by_piece(self.source, scores):
-            known = piece.data.known
-            if known is not None:
-                # Each of the parts reports its share of the group's loss, but owes its own scores' whole gradient.
-                live = live.detach() + (live - live.detach()) * len(known)
-            whole += [
-                live if start == piece.data.start else known[start] for start in sorted(known or [piece.data.start])
-            ]
-        return torch.cat(whole)
+        return torch.cat([_whole_group(piece.data, own) for piece, own in by_piece(self.source, scores)])
 
 
-def _by_piece(batch: MicroBatch, scores: Tensor) -> Any:
-    return zip(batch.pieces, scores.split([piece.data.size for piece in batch.pieces]), strict=True)
+def by_piece(batch: MicroBatch, scores: Tensor) -> Iterator[tuple[Piece, Tensor]]:
+    """Each piece of a call with its own stretch of the call's scores."""
+    sizes = [piece.data.size for piece in batch.pieces]
+    return zip(batch.pieces, scores.split(sizes), strict=True)
 
 
-def micro_batches(engine: Any, step: Step) -> Iterator[Batch]:
-    """Groups over the token budget are first scored without a graph, under the dropout that they will train with."""
-    scorer, tensor = engine.module, engine.module.builder.packer.tensor
-    seeds = torch.randint(1 << 62, (len(step.micro_batches),)).tolist()
-    for batch, seed in zip(step.micro_batches, seeds, strict=True):
+def _whole_group(part: Part, live: Tensor) -> Tensor:
+    if not part.known:
+        return live
+    # Each of the parts reports its share of the group's loss, but owes its own scores' whole gradient.
+    live = live.detach() + (live - live.detach()) * len(part.known)
+    by_start = part.known | {part.start: live}
+    return torch.cat([by_start[start] for start in sorted(by_start)])
+
+
+def _first_pass(engine: DeepSpeedEngine, batch: MicroBatch, seed: int) -> None:
+    """Note the scores of the split groups' parts, under the dropout that they will train with."""
+    inputs = engine.module.collate(batch)
+    torch.manual_seed(seed)
+    with torch.no_grad():
+        scores = engine(**inputs)
+    for piece, own in by_piece(batch, scores):
+        part = piece.data
+        if piece.weight and part.known is not None:
+            part.known[part.start] = own
+
+
+def _labelled(engine: DeepSpeedEngine, batch: MicroBatch) -> Batch:
+    labels: list[float] = []
+    teacher: list[float] = []
+    lengths = []
+    for piece in batch.pieces:
+        part = piece.data
+        stands_alone = part.known == {}  # filler that is part of a split group has no other parts to wait for
+        length = part.size if stands_alone else len(part.labels)
+        labels += part.labels[:length]
+        teacher += part.teacher[:length] if part.teacher else [0.0] * length
+        lengths.append(length)
+    weights = [piece.weight for piece in batch.pieces]
+
+    scorer = engine.module
+    packer = scorer.builder.packer
+    return Batch(
+        inputs=scorer.collate(batch),
+        labels=packer.tensor(np.array(labels, np.float32)),
+        teacher=packer.tensor(np.array(teacher, np.float32)),
+        offsets=list(itertools.accumulate(lengths, initial=0)),
+        weights=packer.tensor(np.array(weights, np.float32)),
+        source=batch,
+    )
+
+
+def micro_batches(engine: DeepSpeedEngine, step: Step) -> Iterator[Batch]:
+    """Collective. This rank's calls of a step. Each has a seed of its own, which its first pass has too."""
+    seeds = torch.randint(1 << 62, (len(step.micro_batches),), device="cpu").tolist()
+    calls = list(zip(step.micro_batches, seeds, strict=True))
+    for batch, seed in calls:
         if SPLIT in batch.needs:
-            inputs = scorer.collate(batch)
-            torch.manual_seed(seed)
-            with torch.no_grad():
-                for piece, scores in _by_piece(batch, engine(**inputs)):
-                    if piece.weight and piece.data.known is not None:
-                        piece.data.known[piece.data.start] = scores
-    for batch, seed in zip(step.micro_batches, seeds, strict=True):
-        # Filler that is part of a split group has no other parts to wait for.
-        parts = [piece.data for piece in batch.pieces]
-        lengths = [part.size if part.known == {} else len(part.labels) for part in parts]
-        labels = [part.labels[:length] for part, length in zip(parts, lengths, strict=True)]
-        teacher = [(part.teacher or [0.0] * length)[:length] for part, length in zip(parts, lengths, strict=True)]
-        flat = (tensor(np.concatenate(values, dtype=np.float32)) for values in (labels, teacher))
-        weights = tensor(np.array([piece.weight for piece in batch.pieces], dtype=np.float32))
-        ready = Batch(scorer.collate(batch), *flat, np.cumsum([0, *lengths]).tolist(), weights, batch)  # type: ignore[call-arg,arg-type]
+            _first_pass(engine, batch, seed)
+    for batch, seed in calls:
+        labelled = _labelled(engine, batch)
         torch.manual_seed(seed)
-        yield ready
+        yield labelled
