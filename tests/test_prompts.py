@@ -2,7 +2,7 @@ import json
 import random
 import shutil
 
-from engine import distributed
+from engine import distributed, log
 from engine.config import Options
 from engine.errors import UserError
 from engine.prompts import data, evaluation
@@ -114,6 +114,20 @@ def test_metrics_match_scikit_learn():
         evaluation.accuracy(said, true) == metrics.accuracy_score(true, said)
         and evaluation.matthews(["a"] * 50, true) == 0
     )
+
+
+def test_a_metric_keeps_the_direction_that_it_states(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import numpy, engine.log\n"
+        "def both(said, true): return {'errors': engine.log.LowerIsBetter(1), 'count': numpy.int64(2)}\n"
+        "def bare(said, true): return 3\n"
+    )
+    found = {}
+    for metric in (*evaluation.METRICS, f"{tmp_path}/mine.py:both", f"{tmp_path}/mine.py:bare"):
+        found |= evaluation.measure(metric, ["a", "b"], ["a", "a"])
+    built_in = dict.fromkeys(evaluation.METRICS, log.HigherIsBetter)
+    own = {"errors": log.LowerIsBetter, "count": float, "bare": float}
+    assert {name: type(value) for name, value in found.items()} == built_in | own
 
 
 def test_tables(tmp_path):

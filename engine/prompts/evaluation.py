@@ -12,27 +12,42 @@ from engine import batches
 from engine.distributed import World
 from engine.errors import UserError
 from engine.log import HigherIsBetter, LowerIsBetter
+from engine.prompts.options import PromptTuning
 
-Metric = Callable[[Sequence[str], Sequence[str]], Any]  # (predictions, references) to a number, or a dict of them
+from deepspeed import DeepSpeedEngine
+
+# From the predictions and the references to a number, or to a dict of them.
+Metric = Callable[[Sequence[str], Sequence[str]], float | Mapping[str, float]]
 
 
 def accuracy(predictions: Sequence[str], references: Sequence[str]) -> float:
-    return sum(p.split() == r.split() for p, r in zip(predictions, references, strict=True)) / len(references)
+    """The share of predictions that equal their reference, but for white space."""
+    hits = sum(said.split() == true.split() for said, true in zip(predictions, references, strict=True))
+    return HigherIsBetter(hits / len(references))
+
+
+def _hits_by_class(predictions: Sequence[str], references: Sequence[str]) -> Counter[str]:
+    return Counter(said for said, true in zip(predictions, references, strict=True) if said == true)
 
 
 def macro_f1(predictions: Sequence[str], references: Sequence[str]) -> float:
-    hits = Counter(p for p, r in zip(predictions, references, strict=True) if p == r)
+    """The mean F1 over the classes that are predicted or true anywhere."""
+    hits = _hits_by_class(predictions, references)
     mentions = Counter([*predictions, *references])
-    return sum(2 * hits[label] / count for label, count in mentions.items()) / len(mentions)
+    return HigherIsBetter(sum(2 * hits[label] / count for label, count in mentions.items()) / len(mentions))
 
 
 def matthews(predictions: Sequence[str], references: Sequence[str]) -> float:
-    n, said, true = len(references), Counter(predictions), Counter(references)
-    covariance = n * sum(p == r for p, r in zip(predictions, references, strict=True)) - sum(
-        said[c] * true[c] for c in true
-    )
-    spread = math.prod(n**2 - sum(count**2 for count in counts.values()) for counts in (said, true))
-    return covariance / math.sqrt(spread) if spread else 0.0
+    """Matthews' correlation, for any number of classes; 0 where either side has only one."""
+    size = len(references)
+    said = Counter(predictions)
+    true = Counter(references)
+    hits = _hits_by_class(predictions, references).total()
+    covariance = size * hits - sum(said[label] * true[label] for label in true)
+    spread_said = size**2 - sum(count**2 for count in said.values())
+    spread_true = size**2 - sum(count**2 for count in true.values())
+    spread = math.sqrt(spread_said * spread_true)
+    return HigherIsBetter(covariance / spread if spread else 0.0)
 
 
 METRICS: dict[str, Metric] = {"accuracy": accuracy, "f1": macro_f1, "mcc": matthews, "exact_match": accuracy}
@@ -43,21 +58,42 @@ def find(name: str) -> Metric:
     """A built-in metric, or the user's own as FILE.py:FUNCTION or MODULE:FUNCTION."""
     where, _, function = name.rpartition(":")
     try:
-        return (
-            METRICS[name]
-            if not where
-            else runpy.run_path(where)[function]
-            if where.endswith(".py")
-            else pkgutil.resolve_name(name)
-        )
+        if not where:
+            return METRICS[name]
+        if where.endswith(".py"):
+            return runpy.run_path(where)[function]
+        return pkgutil.resolve_name(name)
     except (KeyError, OSError, ImportError, AttributeError, ValueError) as error:
-        raise UserError(
-            f"--metrics {name} is not one of {', '.join(METRICS)}, nor a FILE.py:FUNCTION ({error})"
-        ) from None
+        known = ", ".join(METRICS)
+        raise UserError(f"--metrics {name} is not one of {known}, nor a FILE.py:FUNCTION ({error})") from None
 
 
-def evaluate(engine: Any, dev: Mapping[str, Sequence[Any]], cfg: Any, world: World, check: Any) -> dict[str, float]:
-    encoder, values = engine.module.encoder, dict[str, float]()
+def measure(metric: str, predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+    """A metric's values by their names. Each keeps the direction that it states, and a plain number has none."""
+    result = find(metric)(predictions, references)
+    if not isinstance(result, Mapping):
+        result = {metric.rpartition(":")[2]: result}
+    return {
+        name: value if isinstance(value, HigherIsBetter | LowerIsBetter) else float(value)
+        for name, value in result.items()
+    }
+
+
+def evaluate(
+    engine: DeepSpeedEngine,
+    dev: Mapping[str, Sequence[dict[str, Any]]],
+    cfg: PromptTuning,
+    world: World,
+    check: Callable[[], None],
+) -> dict[str, float]:
+    """Collective. `NAME/METRIC` for every dev set and each of `--metrics`.
+
+    `check` is called now and then, and may raise to stop.
+    """
+    encoder = engine.module.encoder
+    usual = ("accuracy", "f1", "mcc") if encoder.classes else ("exact_match",)
+    budget = cfg.micro_tokens
+    assert budget is not None, "config.resolve chooses it"
 
     def forward(batch: batches.MicroBatch) -> list[str]:
         found = engine(**engine.module.collate(batch), predict=True).tolist()
@@ -65,16 +101,14 @@ def evaluate(engine: Any, dev: Mapping[str, Sequence[Any]], cfg: Any, world: Wor
             return [encoder.classes[number] for number in found]
         return encoder.tokenizer.stock.batch_decode(found, skip_special_tokens=True)
 
+    values = {}
     for name, rows in dev.items():
-        found = batches.predict(engine, rows, encoder, forward, cfg.micro_tokens, world, check)
-        predictions, references = map(
-            list, zip(*((said, row.get("label") or row["target"]) for row, (said,) in found), strict=True)
-        )
-        for metric in cfg.metrics or (("accuracy", "f1", "mcc") if encoder.classes else ("exact_match",)):
-            result = find(metric)(predictions, references)
-            named = result if isinstance(result, Mapping) else {metric.rpartition(":")[2]: result}
-            for key, value in named.items():
-                if metric in METRICS:
-                    value = HigherIsBetter(value)
-                values[f"{name}/{key}"] = value if isinstance(value, HigherIsBetter | LowerIsBetter) else float(value)
+        predictions = []
+        references = []
+        for row, (prediction,) in batches.predict(engine, rows, encoder, forward, budget, world, check):
+            predictions.append(prediction)
+            references.append(row["label"] if encoder.classes else row["target"])
+        for metric in cfg.metrics or usual:
+            for key, value in measure(metric, predictions, references).items():
+                values[f"{name}/{key}"] = value
     return values
