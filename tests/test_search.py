@@ -1,15 +1,21 @@
 """The search, on real Ray that stays on loopback."""
 
+import contextlib
 import json
 import shlex
+import shutil
 import signal
+import subprocess
+import sys
 import time
+from pathlib import Path
 
+from engine import files
 from engine.checkpoint import folder, store
 from engine.config import flags
 from engine.distributed import free_port, usable_cores
 from engine.errors import UserError
-from engine.search import space, trial
+from engine.search import definition, space, trial
 from recipes import lora_rerank, tune_search
 
 import psutil
@@ -27,6 +33,39 @@ with cluster.private():
         nodes.add_node(num_cpus=1, object_store_memory=1 << 27, include_dashboard=False)
 print("address", nodes.address, flush=True)
 import time; time.sleep(600)
+"""
+# Real Ray and the recipe's own rounds, with trials that cost nothing. It ends with its cluster still up.
+CHEAP_TRIALS = """
+import json, sys, time
+from pathlib import Path
+import ray  # before the search does, as a user's recipe might
+from engine.search import cluster, space
+from recipes import tune_search
+
+def trainable(sampled):
+    ray.tune.report({"metric": "score", "score": sampled["lr"], "step": 1, "evaluation": 1})
+
+searched = {"lr": ("uniform", [0.0, 1.0]), "hot_modules": ("choice", [("a",), ("b",)])}
+found = {}
+with cluster.connected(None) as tune:
+    def search(kind, totals):
+        cfg = tune_search.Config(search=kind, out=kind)
+        results = tune_search.search(cfg, tune, trainable, space.for_ray(searched, False, tune), totals)
+        return cfg, results, {result.metrics["trial_id"]: result.metrics["score"] for result in results}
+
+    for kind in ("random", "optuna"):
+        found[f"{kind} first"] = search(kind, [2])[2]
+        cfg, results, found[f"{kind} added"] = search(kind, [2, 3])
+    found["again"] = search("optuna", [2, 3, 3])[2]
+    searcher = tune_search.tune_config(cfg, tune, results).search_alg
+    searcher.set_search_properties("score", "max", space.for_ray(searched, False, tune))
+    found["optuna knows"] = [known.value for known in searcher._ot_study.trials]
+    for record in Path("random/ray").glob("experiment_state*"):
+        record.write_bytes(record.read_bytes()[:100])
+    found["after damage"] = search("random", [2, 3])[2]
+    found["address"] = ray.get_runtime_context().gcs_address
+    print("found", json.dumps(found), flush=True)
+    time.sleep(600)
 """
 
 
@@ -74,6 +113,142 @@ def test_the_first_dev_sets_metrics_have_bare_names():
         "settings": {"total_steps": 4},
     }
     assert trial.metrics_of(manifest).items() >= {"loss": 1.0, "a/loss": 1.0, "score": -2.0}.items()
+
+
+def test_a_trial_imports_no_torch():
+    check = "import sys, engine.search.trial; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", check], cwd=rig.ROOT, check=True)
+
+
+@pytest.fixture
+def ours(tmp_path, monkeypatch):
+    """Our lora_rerank.py, in a folder of recipes that a test may upgrade."""
+    recipe = tmp_path / "recipes/lora_rerank.py"
+    recipe.parent.mkdir()
+    recipe.write_text("version = 2")
+    monkeypatch.setattr(definition, "bundled_recipes", lambda: recipe.parent)
+    return recipe
+
+
+def start(out, recipe, **settings):
+    """The rounds of the search that these settings start or resume."""
+    launch = trial.Launch(str(recipe), recipe.read_text(), "", 1, {})
+    settled = definition.settle(out, {"trials": None, "seed": 0} | settings, launch)
+    definition.save(out, settled)
+    return settled[definition.ROUNDS]
+
+
+def test_an_upgrade_of_our_recipe_resumes_and_an_edit_does_not(ours, tmp_path, capsys):
+    copy = Path(shutil.copy(ours, tmp_path / "copy.py"))
+    edited = tmp_path / "edited.py"
+    edited.write_text("version = 2; mine = 1")
+    for recipe in (ours, copy, edited):
+        start(tmp_path / recipe.stem, recipe)
+
+    ours.write_text("version = 3")
+    start(tmp_path / "copy", copy)
+    start(tmp_path / "edited", edited)
+    assert not capsys.readouterr().out
+    shutil.copy(ours, copy)
+    for recipe in (ours, copy):
+        start(tmp_path / recipe.stem, recipe)
+        assert "lora_rerank.py has changed with zeroloop" in capsys.readouterr().out
+
+    copy.write_text("version = 3; mine = 1")
+    edited.write_text("version = 3")  # its user's changes are lost
+    for recipe in (copy, edited):
+        with pytest.raises(UserError, match="another recipe's text"):
+            start(tmp_path / recipe.stem, recipe)
+
+
+def test_our_recipe_edited_within_a_checkout_is_refused(ours, tmp_path):
+    git = ["git", "-C", ours.parent, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init"], ["add", "."], ["commit", "-m", "recipes"]):
+        subprocess.run([*git, *command], check=True, capture_output=True)
+    start(tmp_path, ours)
+    ours.write_text("version = 2; mine = 1")
+    with pytest.raises(UserError, match="another recipe's text"):
+        start(tmp_path, ours)
+
+
+@pytest.mark.parametrize("name", ["lora_rerank.py", "lora_sft.py", "prompt_tune.py"])
+def test_the_first_releases_recipes_are_known_as_ours(name, ours, tmp_path):
+    released = (rig.ROOT / "tests/released/recipes" / name).read_text()
+    todays = ours.with_name(name)
+    todays.write_text("today's")
+    (tmp_path / "search.json").write_text(json.dumps({"trials": 5, "recipe's text": files.digest(released)}))
+    assert start(tmp_path, todays, trials=5) == [5]
+    (tmp_path / "search.json").write_text(json.dumps({"trials": 5, "recipe's text": files.digest(released + "#")}))
+    with pytest.raises(UserError, match="another recipe's text"):
+        start(tmp_path, todays, trials=5)
+
+
+def test_of_a_stored_searchs_flags_only_the_trials_may_grow(ours, tmp_path):
+    assert start(tmp_path, ours) == [None]
+    assert start(tmp_path, ours, trials=6, address="elsewhere") == [None, 6]
+    assert start(tmp_path, ours, trials=6) == [None, 6]
+    for settings, message in (
+        ({"trials": 5}, "with --trials 6"),
+        ({}, "with --trials 6"),
+        ({"trials": 7, "seed": 1}, "another seed"),
+    ):
+        with pytest.raises(UserError, match=message):
+            start(tmp_path, ours, **settings)
+    assert start(tmp_path, ours, trials=8) == [None, 6, 8]
+    (tmp_path / "search.json").write_text("{")
+    with pytest.raises(UserError, match="is damaged"):
+        start(tmp_path, ours)
+
+
+def assert_stays_on_loopback(process):
+    commands = ""
+    sockets = []
+    for member in (process, *process.children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):  # an idle worker
+            commands += " ".join(member.cmdline())
+            sockets += member.net_connections()
+    assert "gcs_server" in commands
+    assert "dashboard/dashboard.py" not in commands  # the API server
+    ends = {end.ip.removeprefix("::ffff:") for socket in sockets for end in (socket.laddr, socket.raddr) if end}
+    assert ends
+    assert ends <= {"127.0.0.1", "::1"}
+
+
+@pytest.mark.slow
+def test_a_private_cluster_its_token_and_added_trials(tmp_path, monkeypatch):
+    log = tmp_path / "log"
+    for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with rig.process("python", "-c", CHEAP_TRIALS, log=log, cwd=tmp_path) as search:
+        rig.wait_for(lambda: "found {" in log.read_text() or search.poll() is not None, 300)
+        said, _, found = log.read_text().partition("found {")
+        assert found, said
+        found = json.loads("{" + found.splitlines()[0])
+        assert_stays_on_loopback(psutil.Process(search.pid))
+        assert (tmp_path / ".ray/auth_token").exists()
+
+        monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # or Ray takes 127.0.0.1 for the outer address
+        monkeypatch.setenv("HOME", str(tmp_path / "another user"))
+        for token in (None, "a wrong one"):
+            if token:
+                monkeypatch.setenv("RAY_AUTH_TOKEN", token)
+            own_log = tmp_path / f"{token}.log"
+            joining = ("--address", found["address"], "--out", tmp_path / "joined")
+            with rig.process("python", SEARCH, *joining, log=own_log) as refused:
+                assert refused.wait(200) == 2, own_log.read_text()
+            assert "this needs the cluster's token" in own_log.read_text()
+        search.terminate()  # Ray then ends its processes
+        search.wait(60)
+
+    for kind in ("random", "optuna"):
+        assert len(found[f"{kind} first"]) == 2
+        assert len(set(found[f"{kind} added"].values())) == 3
+        assert found[f"{kind} first"].items() < found[f"{kind} added"].items()
+    assert found["again"] == found["optuna added"]
+    assert sorted(found["optuna knows"]) == sorted(found["again"].values())
+    assert said.count("holds no readable record") == 1
+    assert sorted(found["after damage"].values()) == sorted(found["random added"].values())
 
 
 def edited_recipe(place, line):
