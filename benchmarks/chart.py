@@ -1,7 +1,12 @@
 """Draw the README's chart from the results that the other benchmarks have written."""
 
 import json
+import sys
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from engine import files
 
 from matplotlib.figure import Figure
 
@@ -17,12 +22,17 @@ WORK = {
 
 
 def main() -> None:
-    labels, ratios = [], []
+    """A bar for each kind of work: how many times faster we are than the fastest other contender."""
+    labels = []
+    ratios = []
     for work, title in WORK.items():
         result = json.loads((HERE / f"results/throughput-{work}.json").read_bytes())
-        peer = min(result["rows"][1:], key=lambda row: row["zeroloop ×"])
-        labels.append(f"{title}\nagainst {peer['contender'].partition(',')[0]}")
-        ratios.append(peer["zeroloop ×"])
+        others = [row for row in result["rows"] if row["contender"] != "zeroloop"]
+        fastest = min(others, key=lambda row: row["zeroloop ×"])
+        tool, _, _its_settings = fastest["contender"].partition(",")
+        labels.append(f"{title}\nagainst {tool}")
+        ratios.append(fastest["zeroloop ×"])
+
     figure = Figure((8, 3.8), layout="constrained")
     axis = figure.add_subplot()
     axis.bar_label(axis.barh(labels, ratios), fmt="%.1f×", padding=3)
@@ -30,7 +40,8 @@ def main() -> None:
     axis.invert_yaxis()
     axis.margins(x=0.1)
     axis.set_title(f"Training speed against the fastest other contender\n{result['hardware']}, {result['cores']} cores")
-    figure.savefig(HERE.parent / "docs/throughput.png", dpi=110)
+    with files.replacing(HERE.parent / "docs/throughput.png") as scratch:
+        figure.savefig(scratch, format="png", dpi=110)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
 from benchmarks.ranks import Job
 from engine import distributed, files, log
@@ -19,34 +20,48 @@ from engine.log import tracking
 import cpuinfo
 import torch
 
-MINILM, SMOLLM = "cross-encoder/ms-marco-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "cross-encoder/ms-marco-MiniLM-L6-v2"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 CUDA = torch.cuda.is_available()
-PRECISION, DTYPE = ("bf16", torch.bfloat16) if CUDA else ("fp32", torch.float32)
+PRECISION = "bf16" if CUDA else "fp32"
+DTYPE = torch.bfloat16 if CUDA else torch.float32
+RESULTS = Path(__file__).parent / "results"
+_LONGEST_S = 4 * 3600  # of one contender
+
+T = TypeVar("T")
 
 
-def run(function: Callable[..., Any], *args: Any, ranks: int = 1, join: bool = True) -> Any:
+def run(function: Callable[..., T], *args: object, ranks: int = 1, join: bool = True) -> T:
     """Rank 0's result of a contender that has the machine to itself. Its output is shown only if it fails."""
     with tempfile.NamedTemporaryFile("r") as output:
-        codes, results = Job(function, *args, ranks=ranks, log=output.name, join=join).finish(4 * 3600)
+        codes, results = Job(function, *args, ranks=ranks, log=output.name, join=join).finish(_LONGEST_S)
         if any(codes):
             sys.exit(f"{function.__name__} failed:\n{output.read()[-4000:]}")
     return results[0]
 
 
-def train(recipe: str, *argv: Any) -> Path:
-    module = importlib.import_module(f"recipes.{recipe}")
-    return module.main(flags.parse(module.Config, [str(word) for word in argv]))
+def call(recipe: ModuleType, argv: Iterable[object]) -> Any:
+    """Collective. What a recipe's `main` returns for these flags, which are read on rank 0 as in a real launch."""
+    words = [str(word) for word in argv]
+    settings = distributed.start().on_main(lambda: vars(flags.parse(recipe.Config, words)))
+    return recipe.main(recipe.Config(**settings))
 
 
-def history(recipe: str, *argv: Any) -> list[dict[str, Any]]:
+def train(recipe: str, *argv: object) -> Path:
+    """Collective. Run one of our recipes by its name, and return its folder."""
+    return call(importlib.import_module(f"recipes.{recipe}"), argv)
+
+
+def history(recipe: str, *argv: object) -> list[dict[str, Any]]:
     """The metrics of a run whose folder is not kept."""
     with tempfile.TemporaryDirectory() as out:
         return tracking.read_metrics(train(recipe, *argv, "--out", out))
 
 
-def _status(field: str) -> int:
-    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+def _status_bytes(field: str) -> int:
+    (kilobytes,) = re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
+    return int(kilobytes) * 1024
 
 
 def reset_peak() -> int:
@@ -54,17 +69,18 @@ def reset_peak() -> int:
     if CUDA:
         torch.cuda.reset_peak_memory_stats()
         return torch.cuda.memory_allocated()
-    ctypes.CDLL("libc.so.6").malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    return _status("VmRSS")
+    ctypes.CDLL("libc.so.6").malloc_trim(0)  # what is free but still held would count as in use
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak of resident memory
+    return _status_bytes("VmRSS")
 
 
 def peak() -> int:
     """Bytes of GPU memory; without a GPU, the process's resident bytes."""
-    return torch.cuda.max_memory_allocated() if CUDA else _status("VmHWM")
+    return torch.cuda.max_memory_allocated() if CUDA else _status_bytes("VmHWM")
 
 
-def write_rows(path: Path, rows: Iterable[Any]) -> Path:
+def write_rows(path: Path, rows: Iterable[object]) -> Path:
+    """Write JSON lines, and return `path`."""
     with path.open("w") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
     return path
@@ -73,10 +89,13 @@ def write_rows(path: Path, rows: Iterable[Any]) -> Path:
 def report(name: str, rows: list[dict[str, Any]]) -> None:
     """Print the rows, and write them with the hardware and versions to benchmarks/results/NAME.json."""
     print(f"\n{name}\n{log.records(rows)}", flush=True)
-    hardware = torch.cuda.get_device_name() if CUDA else cpuinfo.get_cpu_info()["brand_raw"]
-    versions = {
-        package: importlib.metadata.version(package) for package in ("torch", "deepspeed", "peft", "transformers")
+    packages = ("torch", "deepspeed", "peft", "transformers")
+    result = {
+        "command": sys.argv,
+        "hardware": torch.cuda.get_device_name() if CUDA else cpuinfo.get_cpu_info()["brand_raw"],
+        "cores": distributed.usable_cores(),
+        "python": platform.python_version(),
+        **{package: importlib.metadata.version(package) for package in packages},
+        "rows": rows,
     }
-    machine = {"hardware": hardware, "cores": distributed.usable_cores(), "python": platform.python_version()}
-    (folder := Path(__file__).parent / "results").mkdir(exist_ok=True)
-    (folder / f"{name}.json").write_text(files.to_json({"command": sys.argv, **machine, **versions, "rows": rows}))
+    files.write_text(RESULTS / f"{name}.json", files.to_json(result))

@@ -2,7 +2,8 @@
 
 import random
 import tempfile
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from benchmarks.common import CUDA, DTYPE
 from engine import distributed
@@ -14,12 +15,39 @@ from engine.sampler import MegaBatchSampler
 import peft
 import torch
 import transformers
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from sentence_transformers import CrossEncoder
 
 ONE_TILE = {"size": {"longest_edge": 512}, "do_image_splitting": False}  # for SmolVLM's processor: 64 tokens, as ours
+_TOWER = "model.vision_model"  # SmolVLM's, which stays frozen
+
+T = TypeVar("T")
 
 
-def in_our_order(rows: list[Any], batch_size: int, seed: int = 0) -> list[list[Any]]:
+class Pair(NamedTuple):
+    """One example of a pointwise loss."""
+
+    query: str
+    doc: str  # a text, or a picture's path
+    label: float
+
+
+def in_our_order(rows: list[T], batch_size: int, seed: int = 0) -> list[list[T]]:
+    """The rows of each step of our first epoch."""
     return [[rows[at] for at in batch] for batch in MegaBatchSampler(len(rows), batch_size, seed)]
+
+
+def pairs_by_step(rows: list[dict[str, Any]], groups: int, seed: int = 0) -> list[list[Pair]]:
+    """The pairs of each step of our first epoch, with `groups` queries a step."""
+
+    def pairs_of(row: dict[str, Any]) -> list[Pair]:
+        labelled = [(doc, 1.0) for doc in row["pos"]] + [(doc, 0.0) for doc in row["neg"]]
+        return [Pair(row["query"], doc["image"] if isinstance(doc, dict) else doc, label) for doc, label in labelled]
+
+    return [[pair for row in step for pair in pairs_of(row)] for step in in_our_order(rows, groups, seed)]
 
 
 def arguments(batch_size: int, micro: int, lr: float, seed: int = 0, **more: Any) -> dict[str, Any]:
@@ -42,44 +70,80 @@ def arguments(batch_size: int, micro: int, lr: float, seed: int = 0, **more: Any
     } | more
 
 
-def lora_config(model: Any, seed: int = 0, outside: tuple[str, ...] = ()) -> Any:
+def lora_config(model: transformers.PreTrainedModel, seed: int = 0, outside: tuple[str, ...] = ()) -> peft.LoraConfig:
     """Our default adapter. It seeds torch, so that the adapter made next starts from our weights."""
     distributed.seed_everything(seed)
-    task = "CAUSAL_LM" if model.can_generate() else "SEQ_CLS"
     return peft.LoraConfig(
-        task_type=task, r=16, lora_alpha=32, target_modules=lora.find_targets(model, outside=outside)
+        task_type="CAUSAL_LM" if model.can_generate() else "SEQ_CLS",
+        r=16,
+        lora_alpha=32,
+        target_modules=lora.find_targets(model, outside=outside),
     )
 
 
-def padded_loop(name: str, spec: templates.Spec, steps: list[list[tuple[Any, Any, float]]], lr: float) -> None:
-    """Stock transformers and PEFT: tokenise, pad, forward, backward."""
-    vision, device = spec.scorer == "vision", "cuda" if CUDA else "cpu"
-    kind = {"cross-encoder": "SequenceClassification", "yes-no": "CausalLM", "vision": "ImageTextToText"}[spec.scorer]
-    model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(name, dtype=DTYPE)
-    model = peft.get_peft_model(model, lora_config(model, outside=("model.vision_model",))).to(device).train()
-    encode = transformers.AutoTokenizer.from_pretrained(name, padding_side="left" if spec.template else "right")
-    if vision:
+Scores = Callable[[peft.PeftModel, list[Pair]], Tensor]
+
+
+def _classifier_scores(name: str) -> Scores:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right")
+
+    def scores(model: peft.PeftModel, step: list[Pair]) -> Tensor:
+        queries = [pair.query for pair in step]
+        docs = [pair.doc for pair in step]
+        inputs = tokenizer(queries, docs, padding=True, truncation=True, max_length=512, return_tensors="pt")
+        return model(**inputs.to(model.device)).logits[:, 0]
+
+    return scores
+
+
+def prompt_text(spec: templates.Spec, query: str, doc: str) -> str:
+    """Our template, filled in for a stock tokenizer or processor."""
+    document = "<image>" if spec.scorer == "vision" else doc
+    return str(spec.template).format(instruction=spec.instruction, query_pictures="", query=query, document=document)
+
+
+def _yes_no_scores(name: str, spec: templates.Spec) -> Scores:
+    if spec.scorer == "vision":
         encode = transformers.AutoProcessor.from_pretrained(name, padding_side="left", **ONE_TILE)
-    adamw = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr, fused=True)
+    else:
+        encode = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    yes, no = spec.answers
+
+    def scores(model: peft.PeftModel, step: list[Pair]) -> Tensor:
+        given: dict[str, Any] = {"text": [prompt_text(spec, pair.query, pair.doc) for pair in step]}
+        if spec.scorer == "vision":
+            given["images"] = [[pictures.load(pair.doc)] for pair in step]
+        inputs = encode(**given, padding=True, add_special_tokens=False, return_tensors="pt")
+        logits = model(**inputs.to(model.device), logits_to_keep=1, use_cache=False).logits[:, -1]
+        return logits[:, yes] - logits[:, no]
+
+    return scores
+
+
+def padded_loop(name: str, spec: templates.Spec, steps: list[list[Pair]], lr: float) -> None:
+    """Stock transformers and PEFT: tokenise, pad, forward, backward."""
+    auto = {
+        "cross-encoder": transformers.AutoModelForSequenceClassification,
+        "yes-no": transformers.AutoModelForCausalLM,
+        "vision": transformers.AutoModelForImageTextToText,
+    }[spec.scorer]
+    model = auto.from_pretrained(name, dtype=DTYPE)
+    model = peft.get_peft_model(model, lora_config(model, outside=(_TOWER,)))
+    model.to("cuda" if CUDA else "cpu").train()
+    scores_of = _yes_no_scores(name, spec) if spec.template else _classifier_scores(name)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    adamw = torch.optim.AdamW(trained, lr, fused=True)
     for step in steps:
-        queries, docs, labels = map(list, zip(*step, strict=True))
-        if spec.template:
-            shown = {"images": [[pictures.load(doc["image"])] for doc in docs]} if vision else {}
-            fields = ({"query": q, "document": "<image>" if vision else d} for q, d in zip(queries, docs, strict=True))
-            texts = [spec.template.format(instruction=spec.instruction, query_pictures="", **field) for field in fields]
-            inputs = encode(text=texts, padding=True, add_special_tokens=False, return_tensors="pt", **shown)
-            logits = model(**inputs.to(device), logits_to_keep=1, use_cache=False).logits[:, -1]
-            scores = logits[:, spec.answers[0]] - logits[:, spec.answers[1]]
-        else:
-            inputs = encode(queries, docs, padding=True, truncation=True, max_length=512, return_tensors="pt")
-            scores = model(**inputs.to(device)).logits[:, 0]
-        torch.nn.functional.binary_cross_entropy_with_logits(scores, torch.tensor(labels).to(scores)).backward()
-        torch.nn.utils.clip_grad_norm_(adamw.param_groups[0]["params"], 1.0)
+        scores = scores_of(model, step)
+        labels = torch.tensor([pair.label for pair in step]).to(scores)
+        torch.nn.functional.binary_cross_entropy_with_logits(scores, labels).backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
         adamw.step()
         adamw.zero_grad()
 
 
-def cross_encoder(name: str, chat_template: str | None = None, seed: int = 0, **config: Any) -> Any:
+def cross_encoder(name: str, chat_template: str | None = None, seed: int = 0, **config: Any) -> "CrossEncoder":
+    """sentence-transformers' model with our default adapter. `config` overrides the model's own."""
     from sentence_transformers import CrossEncoder
 
     model = CrossEncoder(name, max_length=512, model_kwargs={"dtype": DTYPE}, config_kwargs=config)
@@ -91,38 +155,36 @@ def cross_encoder(name: str, chat_template: str | None = None, seed: int = 0, **
     return model
 
 
-def picture_encoder(name: str, answers: tuple[int, ...]) -> Any:
+def picture_encoder(name: str, answers: tuple[int, ...]) -> "CrossEncoder":
     """Under the model's own chat template, which is shorter than ours: it has no instruction."""
     from sentence_transformers import CrossEncoder
     from sentence_transformers.base.modules.transformer import Transformer
     from sentence_transformers.cross_encoder.modules.logit_score import LogitScore
 
-    options = {"model_kwargs": {"dtype": DTYPE}, "processor_kwargs": ONE_TILE}
-    model = CrossEncoder(modules=[Transformer(name, transformer_task="any-to-any", **options), LogitScore(*answers)])
-    model.add_adapter(lora_config(model.model, outside=("model.vision_model",)))
+    body = Transformer(name, transformer_task="any-to-any", model_kwargs={"dtype": DTYPE}, processor_kwargs=ONE_TILE)
+    model = CrossEncoder(modules=[body, LogitScore(*answers)])
+    model.add_adapter(lora_config(model.model, outside=(_TOWER,)))
     return model
 
 
-def fit(model: Any, rows: list[Any], groups: int, micro: int, lr: float, seed: int = 0) -> None:
+def fit(model: "CrossEncoder", rows: list[dict[str, Any]], groups: int, micro: int, lr: float, seed: int = 0) -> None:
     """sentence-transformers' CrossEncoderTrainer, with `groups` queries a step and `micro` pairs a call."""
     from datasets import Dataset
     from sentence_transformers.cross_encoder import CrossEncoderTrainer, CrossEncoderTrainingArguments, losses
 
     class InOrder(CrossEncoderTrainer):
-        def get_batch_sampler(self, dataset: Any, batch_size: int, *args: Any, **kwargs: Any) -> Any:
+        def get_batch_sampler(
+            self, dataset: "Dataset", batch_size: int, *args: object, **kwargs: object
+        ) -> torch.utils.data.BatchSampler:
             return torch.utils.data.BatchSampler(range(len(dataset)), batch_size, drop_last=False)
 
-    pairs: list[dict[str, Any]] = []
-    for step in in_our_order(rows, groups, seed):
-        found = [
-            {"query": r["query"], "doc": doc["image"] if isinstance(doc, dict) else doc, "label": float(side == "pos")}
-            for r in step
-            for side in ("pos", "neg")
-            for doc in r[side]
-        ]
-        pairs += random.Random(seed).sample(found, len(found))  # as its own sampler mixes them
-    settings = CrossEncoderTrainingArguments(**arguments(groups * len(pairs) // len(rows), micro, lr, seed))
-    InOrder(model, settings, Dataset.from_list(pairs), loss=losses.BinaryCrossEntropyLoss(model)).train()
+    pairs = []
+    for step in pairs_by_step(rows, groups, seed):
+        pairs += random.Random(seed).sample(step, len(step))  # as its own sampler mixes them
+    pairs_a_step = groups * len(pairs) // len(rows)
+    settings = CrossEncoderTrainingArguments(**arguments(pairs_a_step, micro, lr, seed))
+    dataset = Dataset.from_list([pair._asdict() for pair in pairs])
+    InOrder(model, settings, dataset, loss=losses.BinaryCrossEntropyLoss(model)).train()
 
 
 def sft(
@@ -133,16 +195,18 @@ def sft(
     from trl import SFTConfig, SFTTrainer
 
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=DTYPE, use_cache=False)
-    more: dict[str, Any] = {
-        "warmup_steps": 0,
-        "lr_scheduler_type": "constant",
-        "logging_steps": 1,
-        "train_sampling_strategy": "sequential",
-    }
-    settings = SFTConfig(**arguments(batch_size, micro, lr, padding_free=packed, max_length=None, **more))
-    ordered = [example for step in in_our_order(examples, batch_size) for example in step]
-    trainer = SFTTrainer(
-        peft.get_peft_model(model, lora_config(model)), settings, train_dataset=Dataset.from_list(ordered)
+    settings = arguments(
+        batch_size,
+        micro,
+        lr,
+        padding_free=packed,
+        max_length=None,
+        warmup_steps=0,
+        lr_scheduler_type="constant",
+        logging_steps=1,
+        train_sampling_strategy="sequential",
     )
+    dataset = Dataset.from_list([example for step in in_our_order(examples, batch_size) for example in step])
+    trainer = SFTTrainer(peft.get_peft_model(model, lora_config(model)), SFTConfig(**settings), train_dataset=dataset)
     trainer.train()
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]

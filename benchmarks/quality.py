@@ -1,11 +1,13 @@
 """What training gains, against other tools on the same data and steps. All are judged by our metrics."""
 
 import csv
+import importlib
 import random
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -13,6 +15,7 @@ from typing import Any, Literal, get_args
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks import common, peers, sets
+from benchmarks.sets import Row
 from engine import distributed
 from engine.data import pictures
 from engine.log import tracking
@@ -24,215 +27,278 @@ import transformers
 import tyro
 
 Work = Literal["code", "trecqa", "banking77", "scifact", "emoji", "sst2", "intents"]
-# Steps, queries a step, seeds, test queries, and the pairs a call at which the peer is fastest.
-RERANKING = {
-    "code": (50, 16, 1, 200, 4),
-    "trecqa": (10, 16, 3, 100, 16),
-    "banking77": (60, 16, 3, 200, 16),
-    "scifact": (6, 8, 1, 40, 4),
-}
-# Model, its flags, the rate of PEFT's prompt tuning (our default), and the kinds.
-PROMPTS = {
-    "sst2": (
-        "google-t5/t5-small",
-        ("--label-words", "negative", "positive"),
-        3.0,
-        ("plain", "residual", "combine", "full"),
-    ),
-    "intents": ("sentence-transformers/all-MiniLM-L6-v2", (), 0.01, ("plain",)),
-}
 
 
 @dataclass(frozen=True)
 class Config:
+    """The benchmark's flags."""
+
     data: Path
     """The folder that holds trecqa/, banking77/, scifact/, emoji/ and sst2/."""
     work: tuple[Work, ...] = get_args(Work)
+    """What to measure."""
     scale: int = 10 if common.CUDA else 1
     """Multiplies the steps and the test queries."""
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """A set on which MiniLM is tuned, with its sizes at --scale 1."""
+
+    read: Callable[[Path, str], list[Row]]
+    steps: int
+    batch_size: int  # in queries
+    seeds: int
+    test_queries: int
+    peer_micro: int  # the pairs a call at which the peer is fastest
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """A table of texts and labels on which prompts are tuned."""
+
+    model: str
+    train: str  # a file within --data
+    dev: str
+    train_rows: int  # at --scale 1
+    label_words: tuple[str, ...]  # none for an encoder
+    lr: float  # of PEFT's prompt tuning; it is our default
+    kinds: tuple[str, ...]
+
+
+RERANKING = {
+    "code": Ranking(sets.code, steps=50, batch_size=16, seeds=1, test_queries=200, peer_micro=4),
+    "trecqa": Ranking(sets.trecqa, steps=10, batch_size=16, seeds=3, test_queries=100, peer_micro=16),
+    "banking77": Ranking(sets.banking77, steps=60, batch_size=16, seeds=3, test_queries=200, peer_micro=16),
+    "scifact": Ranking(sets.scifact, steps=6, batch_size=8, seeds=1, test_queries=40, peer_micro=4),
+}
+PROMPTS = {
+    "sst2": Labelling(
+        model="google-t5/t5-small",
+        train="sst2/train.tsv",
+        dev="sst2/dev.tsv",
+        train_rows=640,
+        label_words=("negative", "positive"),
+        lr=3.0,
+        kinds=("plain", "residual", "combine", "full"),
+    ),
+    "intents": Labelling(
+        model="sentence-transformers/all-MiniLM-L6-v2",
+        train="banking77/train.csv",
+        dev="banking77/test.csv",
+        train_rows=1600,
+        label_words=(),
+        lr=0.01,
+        kinds=("plain",),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """What one training of a reranker took, and what it reached on the test set."""
+
+    steps: int
+    seconds: float
+    ndcg: float
+
+
+def _at_most(count: int, rows: list[Row]) -> list[Row]:
+    return random.Random(0).sample(rows, min(len(rows), count))
 
 
 def _read(path: Path) -> groups.Groups:
     return groups.Groups(groups.read([str(path)], groups.Sources(), distributed.alone("cpu"), "test", "dev"))
 
 
-def _ndcg(scored: Any) -> float:
+def _ndcg(scored: Iterable[tuple[groups.Group, Sequence[float]]]) -> float:
     metrics = evaluation.Metrics()
     for group, scores in scored:
         metrics.add(group, scores)
     return metrics.result("test")["nDCG@10"]
 
 
-def tested(model: Any, test: Path) -> float:
+def tested(model: str | Path, test: Path) -> float:
+    """The nDCG@10 of a model or a checkpoint."""
     reranker = Reranker(model)
     return _ndcg(evaluation.score(reranker.scorer, _read(test), reranker.world))
 
 
 def bm25(test: Path) -> float:
-    """The retriever's own scores, or where there are none BM25 over all the candidates."""
+    """The nDCG@10 of the retriever's own scores, or where there are none of BM25 over all the candidates."""
     found = list(_read(test))
     if found[0].retriever:
         return _ndcg((group, group.retriever) for group in found)
     texts = sorted({doc.text for group in found for doc in group.docs})
-    ranked = zip(*sets.bm25([group.query.text for group in found], texts, len(texts)), strict=True)
-    by_text = ({texts[at]: float(score) for at, score in zip(*one, strict=True)} for one in ranked)
-    return _ndcg(
-        (group, [scores[doc.text] for doc in group.docs]) for group, scores in zip(found, by_text, strict=True)
-    )
+    all_places, all_scores = sets.bm25([group.query.text for group in found], texts, len(texts))
+    scored = []
+    for group, places, scores in zip(found, all_places, all_scores, strict=True):
+        by_text = {texts[at]: float(score) for at, score in zip(places, scores, strict=True)}
+        scored.append((group, [by_text[doc.text] for doc in group.docs]))
+    return _ndcg(scored)
 
 
-def ours(rows: list[Any], batch_size: int, seed: int, test: Path) -> tuple[float, float]:
-    with tempfile.TemporaryDirectory() as name:
-        train, began = common.write_rows(Path(name, "rows"), rows), time.perf_counter()
-        out = common.train(
-            "lora_rerank", "--train", train, "--batch-size", batch_size, "--seed", seed, "--out", Path(name, "run")
-        )
-        return time.perf_counter() - began, tested(out / "last", test)
+def ours(work: Ranking, rows: list[Row], seed: int, test: Path) -> Tuned:
+    """One epoch of lora_rerank.py with its defaults."""
+    with tempfile.TemporaryDirectory() as scratch:
+        train = common.write_rows(Path(scratch, "rows"), rows)
+        argv = ("--train", train, "--batch-size", work.batch_size, "--seed", seed, "--out", Path(scratch, "run"))
+        began = time.perf_counter()
+        out = common.train("lora_rerank", *argv)
+        seconds = time.perf_counter() - began
+        return Tuned(len(rows) // work.batch_size, seconds, tested(out / "last", test))
 
 
-def theirs(rows: list[Any], batch_size: int, seed: int, test: Path, micro: int) -> tuple[float, float]:
-    import sentence_transformers.cross_encoder  # noqa: F401 - imports are timed on neither side
-
+def theirs(work: Ranking, rows: list[Row], seed: int, test: Path) -> Tuned:
+    """One epoch of sentence-transformers, without dropout, as ours."""
+    importlib.import_module("sentence_transformers.cross_encoder")  # imports are timed on neither side
     began = time.perf_counter()
-    model = peers.cross_encoder(
-        common.MINILM, None, seed, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0
-    )  # as ours
-    peers.fit(model, rows, batch_size, micro, 1e-3, seed)
-    seconds, found = time.perf_counter() - began, list(_read(test))
+    model = peers.cross_encoder(common.MINILM, None, seed, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    peers.fit(model, rows, work.batch_size, work.peer_micro, 1e-3, seed)
+    seconds = time.perf_counter() - began
+
+    found = list(_read(test))
     pairs = [(group.query.text, doc.text) for group in found for doc in group.docs]
     scores = iter(model.predict(pairs, batch_size=8, activation_fn=torch.nn.Identity()).tolist())
-    return seconds, _ndcg((group, [next(scores) for _ in group.docs]) for group in found)
+    ndcg = _ndcg((group, [next(scores) for _ in group.docs]) for group in found)
+    return Tuned(len(rows) // work.batch_size, seconds, ndcg)
 
 
-def reranking(cfg: Config, work: str, scratch: Path) -> list[dict[str, Any]]:
-    steps, batch_size, seeds, queries, micro = RERANKING[work]
-    steps, pool, held_out = steps * cfg.scale, *(getattr(sets, work)(cfg.data, split) for split in ("train", "test"))
-    test = common.write_rows(
-        scratch / "test", random.Random(0).sample(held_out, min(len(held_out), queries * cfg.scale))
-    )
-    found: dict[str, list[Any]] = {"zeroloop": [], "sentence-transformers": [], "the same, in our time": []}
-    for seed in range(seeds):
-        rows = sets.drawn(pool, steps * batch_size, 4, seed)
-        fast = common.run(ours, rows, batch_size, seed, test)
-        slow = common.run(theirs, rows, batch_size, seed, test, micro, join=False)
-        fewer = max(1, round(steps * fast[0] / slow[0]))
-        brief = common.run(theirs, rows[: fewer * batch_size], batch_size, seed, test, micro, join=False)
-        for runs, result in zip(found.values(), ((steps, *fast), (steps, *slow), (fewer, *brief)), strict=True):
-            runs.append(result)
-    table = [
+def _over_seeds(name: str, runs: list[Tuned]) -> Row:
+    values = [run.ndcg for run in runs]
+    return {
+        "model": name,
+        "nDCG@10": statistics.mean(values),
+        "lowest": min(values),
+        "highest": max(values),
+        "steps": statistics.mean(run.steps for run in runs),
+        "seconds": statistics.mean(run.seconds for run in runs),
+        "seeds": len(runs),
+    }
+
+
+def reranking(cfg: Config, work: Ranking, scratch: Path) -> list[Row]:
+    """Ours against sentence-transformers, given the same steps and given the same time."""
+    steps = work.steps * cfg.scale
+    pool = work.read(cfg.data, "train")
+    test = common.write_rows(scratch / "test", _at_most(work.test_queries * cfg.scale, work.read(cfg.data, "test")))
+    our_runs = []
+    same_steps = []
+    same_time = []
+    for seed in range(work.seeds):
+        rows = sets.drawn(pool, steps * work.batch_size, 4, seed)
+        our_runs.append(common.run(ours, work, rows, seed, test))
+        same_steps.append(common.run(theirs, work, rows, seed, test, join=False))
+        fewer = max(1, round(steps * our_runs[-1].seconds / same_steps[-1].seconds))
+        same_time.append(common.run(theirs, work, rows[: fewer * work.batch_size], seed, test, join=False))
+    return [
         {"model": "BM25", "nDCG@10": bm25(test)},
         {"model": "untuned", "nDCG@10": common.run(tested, common.MINILM, test)},
+        _over_seeds("zeroloop", our_runs),
+        _over_seeds("sentence-transformers", same_steps),
+        _over_seeds("the same, in our time", same_time),
     ]
-    for name, runs in found.items():
-        taken, seconds, values = zip(*runs, strict=True)
-        row = {"model": name, "nDCG@10": statistics.mean(values), "lowest": min(values), "highest": max(values)}
-        table.append(row | {"steps": statistics.mean(taken), "seconds": statistics.mean(seconds), "seeds": seeds})
-    return table
 
 
-def gap_to_stock(adapter: Path, row: dict[str, Any]) -> float:
+def gap_to_stock(adapter: Path, row: Row) -> float:
     """The greatest difference between our scores and those of stock PEFT with the model's own processor."""
-    ours, docs = Reranker(adapter, precision="fp32"), row["pos"] + row["neg"]
+    reranker = Reranker(adapter, precision="fp32")
     base = transformers.AutoModelForImageTextToText.from_pretrained(common.SMOLVLM, dtype=torch.float32)
-    model, spec = peft.PeftModel.from_pretrained(base, adapter).eval(), ours.spec
+    model = peft.PeftModel.from_pretrained(base, adapter).eval()
     processor = transformers.AutoProcessor.from_pretrained(common.SMOLVLM, **peers.ONE_TILE)
-    fields = {"instruction": spec.instruction, "query": row["query"], "query_pictures": "", "document": "<image>"}
-    text = str(spec.template).format(**fields)
+    docs = row["pos"] + row["neg"]
     gaps = []
-    for doc, score in zip(docs, ours.score(row["query"], docs), strict=True):
-        inputs = processor(
-            text=text, images=[pictures.load(doc["image"])], add_special_tokens=False, return_tensors="pt"
-        )
+    for doc, score in zip(docs, reranker.score(row["query"], docs), strict=True):
+        text = peers.prompt_text(reranker.spec, row["query"], doc["image"])
+        picture = pictures.load(doc["image"])
+        inputs = processor(text=text, images=[picture], add_special_tokens=False, return_tensors="pt")
         with torch.no_grad():
-            yes, no = model(**inputs).logits[0, -1, list(spec.answers)].tolist()
+            yes, no = model(**inputs).logits[0, -1, list(reranker.spec.answers)].tolist()
         gaps.append(abs(yes - no - score))
     return max(gaps)
 
 
-def emoji(cfg: Config, scratch: Path) -> list[dict[str, Any]]:
-    train, dev = (sets.emoji(cfg.data, split, min(12 * cfg.scale, 24)) for split in ("train", "dev"))
-    files = ("--train", common.write_rows(scratch / "train", train), "--dev", common.write_rows(scratch / "dev", dev))
-    options = ("--batch-size", 4, "--group-size", 4, "--epochs", 2, "--out", scratch / "run")
-    out = common.run(common.train, "lora_rerank", "--model", common.SMOLVLM, *files, *options)
-    *rows, last = (
-        {"step": row["step"], "nDCG@10": row["dev/nDCG@10"]} for row in tracking.read_metrics(out) if "lr" not in row
-    )
-    return [*rows, last | {"gap to stock PEFT": common.run(gap_to_stock, out / "last", dev[0], join=False)}]
+def emoji(cfg: Config, scratch: Path) -> list[Row]:
+    """SmolVLM's dev score at each evaluation, and how closely stock PEFT repeats its last scores."""
+    subgroups = min(12 * cfg.scale, 24)
+    dev_rows = sets.emoji(cfg.data, "dev", subgroups)
+    dev = common.write_rows(scratch / "dev", dev_rows)
+    train = common.write_rows(scratch / "train", sets.emoji(cfg.data, "train", subgroups))
+    argv = ("--model", common.SMOLVLM, "--train", train, "--dev", dev, "--out", scratch / "run")
+    out = common.run(common.train, "lora_rerank", *argv, "--batch-size", 4, "--group-size", 4, "--epochs", 2)
+    evaluations = [row for row in tracking.read_metrics(out) if "dev/nDCG@10" in row]
+    table = [{"step": row["step"], "nDCG@10": row["dev/nDCG@10"]} for row in evaluations]
+    table[-1]["gap to stock PEFT"] = common.run(gap_to_stock, out / "last", dev_rows[0], join=False)
+    return table
 
 
-def peft_prompt(
-    name: str, lr: float, train: list[Any], dev: Path, flags: tuple[str, ...], test_argv: tuple[Any, ...]
-) -> float:
-    """PEFT's prompt tuning under Trainer, from sampled vocabulary. Our evaluation scores it, at step 0 of a new run."""
-    tokenizer, classes = transformers.AutoTokenizer.from_pretrained(name), sorted({row["label"] for row in train})
-    if flags:
-        model, collator = (
-            transformers.AutoModelForSeq2SeqLM.from_pretrained(name),
-            transformers.DataCollatorForSeq2Seq(tokenizer),
-        )
+def peft_prompt(work: Labelling, train: list[Row], out: Path) -> None:
+    """PEFT's prompt tuning under Trainer, from sampled vocabulary. It saves its adapter in `out`."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
+    classes = sorted({row["label"] for row in train})
+    answers: Sequence[Any]
+    if work.label_words:
+        task = "SEQ_2_SEQ_LM"
+        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(work.model)
+        collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+        answers = [tokenizer(word)["input_ids"] for word in work.label_words]
     else:
-        model, collator = (
-            transformers.AutoModelForSequenceClassification.from_pretrained(name, num_labels=len(classes)),
-            None,
-        )
-    answers = [tokenizer(word)["input_ids"] for word in flags[1:]] or range(len(classes))
-    examples = [tokenizer(row["text"]) | {"labels": answers[classes.index(row["label"])]} for row in train]
+        task = "SEQ_CLS"
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(work.model, num_labels=len(classes))
+        collator = None
+        answers = range(len(classes))
+    examples = [{**tokenizer(row["text"]), "labels": answers[classes.index(row["label"])]} for row in train]
+
     torch.manual_seed(0)
-    config = peft.PromptTuningConfig(
-        task_type="SEQ_2_SEQ_LM" if flags else "SEQ_CLS", num_virtual_tokens=20, prompt_tuning_init="SAMPLE_VOCAB"
-    )
-    model, settings = peft.get_peft_model(model, config), transformers.TrainingArguments(**peers.arguments(16, 16, lr))
-    transformers.Trainer(model, settings, collator, list(map(dict, examples)), processing_class=tokenizer).train()
-    model.save_pretrained(dev.with_name("peft"))
-    return common.history("prompt_tune", *test_argv, "--init-from", dev.with_name("peft"), "--max-steps", 1)[0][
-        "dev/accuracy"
-    ]
+    config = peft.PromptTuningConfig(task_type=task, num_virtual_tokens=20, prompt_tuning_init="SAMPLE_VOCAB")
+    model = peft.get_peft_model(model, config)
+    settings = transformers.TrainingArguments(**peers.arguments(16, 16, work.lr))
+    transformers.Trainer(model, settings, collator, examples, processing_class=tokenizer).train()
+    model.save_pretrained(out)
 
 
-def prompts(cfg: Config, work: str, scratch: Path) -> list[dict[str, Any]]:
-    def sample(path: str, count: int) -> list[dict[str, str]]:
-        with (cfg.data / path).open(newline="") as file:
-            cells = (
-                list(csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
-                if work == "sst2"
-                else list(csv.reader(file))[1:]
-            )
-        return [
-            {"text": text, "label": label}
-            for text, label in random.Random(0).sample(cells, min(len(cells), count * cfg.scale))
-        ]
+def _labelled(path: Path) -> list[Row]:
+    with path.open(newline="", encoding="utf-8") as file:
+        if path.suffix == ".tsv":
+            cells = list(csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+        else:
+            _header, *cells = csv.reader(file)
+    return [{"text": text, "label": label} for text, label in cells]
 
-    name, flags, lr, kinds = PROMPTS[work]
-    files = ("sst2/train.tsv", "sst2/dev.tsv") if work == "sst2" else ("banking77/train.csv", "banking77/test.csv")
-    train, dev = (
-        sample(files[0], 640 if work == "sst2" else 1600),
-        common.write_rows(scratch / "dev", sample(files[1], 200)),
-    )
-    argv, table = ("--model", name, "--train", common.write_rows(scratch / "train", train), "--dev", dev, *flags), []
-    for kind in kinds:
-        rows = common.run(common.history, "prompt_tune", *argv, *(("--full",) if kind == "full" else ("--kind", kind)))
-        table.append(
-            {
-                "kind": kind,
-                "before": rows[0]["dev/accuracy"],
-                "accuracy": rows[-1]["dev/accuracy"],
-                "steps": rows[-1]["step"],
-            }
-        )
-    return [
-        *table,
-        {
-            "kind": "PEFT under Trainer",
-            "accuracy": common.run(peft_prompt, name, lr, train, dev, flags, argv, join=False),
-        },
-    ]
+
+def prompts(cfg: Config, work: Labelling, scratch: Path) -> list[Row]:
+    """Each of our kinds of prompt, and PEFT's own, which our evaluation scores at step 0 of a new run."""
+    train_rows = _at_most(work.train_rows * cfg.scale, _labelled(cfg.data / work.train))
+    train = common.write_rows(scratch / "train", train_rows)
+    dev = common.write_rows(scratch / "dev", _at_most(200 * cfg.scale, _labelled(cfg.data / work.dev)))
+    argv = ["--model", work.model, "--train", train, "--dev", dev]
+    if work.label_words:
+        argv += ["--label-words", *work.label_words]
+
+    def evaluations(*more: object) -> list[Row]:
+        return [row for row in common.run(common.history, "prompt_tune", *argv, *more) if "dev/accuracy" in row]
+
+    table = []
+    for kind in work.kinds:
+        first, *_, last = evaluations("--full") if kind == "full" else evaluations("--kind", kind)
+        row = {"kind": kind, "before": first["dev/accuracy"], "accuracy": last["dev/accuracy"], "steps": last["step"]}
+        table.append(row)
+    common.run(peft_prompt, work, train_rows, scratch / "peft", join=False)
+    as_loaded, *_ = evaluations("--init-from", scratch / "peft", "--max-steps", 1)
+    return [*table, {"kind": "PEFT under Trainer", "accuracy": as_loaded["dev/accuracy"]}]
 
 
 def main(cfg: Config) -> None:
+    """A report for each kind of work."""
     for work in cfg.work:
-        with tempfile.TemporaryDirectory() as scratch:
-            measure = reranking if work in RERANKING else prompts
-            rows = emoji(cfg, Path(scratch)) if work == "emoji" else measure(cfg, work, Path(scratch))
+        with tempfile.TemporaryDirectory() as name:
+            scratch = Path(name)
+            if work in RERANKING:
+                rows = reranking(cfg, RERANKING[work], scratch)
+            elif work in PROMPTS:
+                rows = prompts(cfg, PROMPTS[work], scratch)
+            else:
+                rows = emoji(cfg, scratch)
         common.report(f"quality-{work}", rows)
 
 

@@ -3,21 +3,22 @@
 Contenders take turns, each in a fresh process. The first step of each is a warm-up, and is not timed.
 """
 
-import json
 import os
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks import common, overheads, peers, sets
 from benchmarks.common import CUDA, DTYPE, MINILM, PRECISION, SMOLLM, SMOLVLM
+from benchmarks.sets import Row
 from engine import distributed, models
 from engine.config import flags
 from engine.data import pictures
@@ -25,34 +26,58 @@ from engine.packing import Packer
 from engine.rerank import export, templates
 from engine.rerank.groups import Group, Item
 from engine.rerank.inputs import InputBuilder
+from engine.sft import chat
 from recipes import lora_rerank
 
 import torch
+import tyro
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from transformers import PretrainedConfig
 
 Work = Literal["code", "trecqa", "scifact", "yes-no", "pictures", "sft", "zero3", "loop"]
-# Model, rows, queries a step, candidates a query, steps on a CPU.
-RERANKING = {
-    "code": (MINILM, sets.code, 16, 4, 4),
-    "trecqa": (MINILM, sets.trecqa, 16, 4, 7),
-    "scifact": (MINILM, sets.scifact, 8, 4, 3),
-    "yes-no": (SMOLLM, sets.trecqa, 2, 8, 4),
-}
+Contender = Callable[[], list[float] | None]  # it trains, and may return each step's loss
+OURS = "zeroloop"
 LR = 1e-4
+LORA_RANK = 16
 
 
 @dataclass(frozen=True)
 class Config:
+    """The benchmark's flags."""
+
     data: Path
     """The folder that holds trecqa/, scifact/, emoji/ and gsm8k/."""
     work: tuple[Work, ...] = get_args(Work)
+    """What to measure."""
     rounds: int = 2
     """Turns of each contender; its best counts."""
     scale: int = 10 if CUDA else 1
     """Multiplies the number of steps."""
 
 
+@dataclass(frozen=True)
+class Ranking:
+    """A reranker and its data."""
+
+    model: str
+    read: Callable[[Path, str], list[Row]]
+    queries: int  # a step
+    candidates: int  # a query
+    steps: int  # at --scale 1
+
+
+RERANKING = {
+    "code": Ranking(MINILM, sets.code, queries=16, candidates=4, steps=4),
+    "trecqa": Ranking(MINILM, sets.trecqa, queries=16, candidates=4, steps=7),
+    "scifact": Ranking(MINILM, sets.scifact, queries=8, candidates=4, steps=3),
+    "yes-no": Ranking(SMOLLM, sets.trecqa, queries=2, candidates=8, steps=4),
+}
+
+
 def clock() -> float:
+    """The time, once the device has done all that it was given."""
     if CUDA:
         torch.cuda.synchronize()
     return time.perf_counter()
@@ -60,191 +85,253 @@ def clock() -> float:
 
 def matmul_rate() -> float:
     """FLOP/s of the best of several large products."""
-    x = torch.randn((8192 if CUDA else 2048,) * 2, dtype=DTYPE, device="cuda" if CUDA else "cpu")
-    ticks = [(x @ x, clock())[1] for _ in range(12)]
-    return 2 * len(x) ** 3 / min(b - a for a, b in zip(ticks, ticks[1:], strict=False))
+    size = 8192 if CUDA else 2048
+    matrix = torch.randn(size, size, dtype=DTYPE, device="cuda" if CUDA else "cpu")
+    times = []
+    for _ in range(12):
+        began = clock()
+        torch.mm(matrix, matrix)
+        times.append(clock() - began)
+    return 2 * size**3 / min(times)
 
 
-def measured(contender: Callable[..., Any], *args: Any) -> dict[str, Any]:
-    """Watch any trainer from outside: when it updates, and how many tokens it embeds."""
-    ticks, embedded, began = list[float](), [0], list[float]()
+@dataclass
+class Watch:
+    """Watches any trainer from outside, through torch's global hooks, in a process that ends with it."""
 
-    def count(module: Any, inputs: Any) -> None:
-        began[:] = began or [clock()]
-        if isinstance(module, torch.nn.Embedding) and module.num_embeddings > 10_000 and ticks:
-            embedded[0] += inputs[0].numel()
+    first_input: float | None = None  # when a token or a picture first went into the model
+    updates: list[float] = field(default_factory=list)  # when each step ended
+    embedded: int = 0  # tokens after the first step, padding among them
 
-    def attach(module: Any, name: str, child: Any) -> None:
-        if isinstance(child, torch.nn.Embedding | torch.nn.Conv2d):
-            child.register_forward_pre_hook(count)
+    def install(self) -> None:
+        """From here on, see every module that is made and every optimizer's step."""
+        register_module_module_registration_hook(self._on_new_module)
+        register_optimizer_step_post_hook(lambda *_: self.updates.append(clock()))
 
-    torch.nn.modules.module.register_module_module_registration_hook(attach)
-    register_optimizer_step_post_hook(lambda *_: ticks.append(clock()))
-    result = contender(*args)
-    times = {"seconds": ticks[-1] - ticks[0], "from_cold": ticks[-1] - began[0]}
-    return times | {"embedded": embedded[0], "peak": common.peak(), "result": result}
+    def _on_new_module(self, parent: nn.Module, name: str, child: nn.Module) -> None:
+        if isinstance(child, nn.Embedding | nn.Conv2d):
+            child.register_forward_pre_hook(self._on_input)
+
+    def _on_input(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if self.first_input is None:
+            self.first_input = clock()
+        embeds_words = isinstance(module, nn.Embedding) and module.num_embeddings > 10_000
+        if embeds_words and self.updates:
+            self.embedded += inputs[0].numel()
 
 
-def ours(recipe: str, *argv: Any) -> list[float]:
+@dataclass(frozen=True)
+class Turn:
+    """What was measured of one contender, once."""
+
+    seconds: float
+    embedded: int
+    peak_bytes: int
+    losses: list[float]
+
+
+def measured(contender: Contender, from_cold: bool) -> Turn:
+    """Timed from the end of the first step, or with `from_cold` from the first input."""
+    watch = Watch()
+    watch.install()
+    losses = contender()
+    began = watch.first_input if from_cold else watch.updates[0]
+    assert began is not None
+    return Turn(watch.updates[-1] - began, watch.embedded, common.peak(), losses or [])
+
+
+def race(contenders: dict[str, Contender], rounds: int, from_cold: bool = False) -> dict[str, Turn]:
+    """Each contender's fastest turn."""
+    turns: dict[str, list[Turn]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            turns[name].append(common.run(measured, contender, from_cold, join=name == OURS))
+    return {name: min(own, key=lambda turn: turn.seconds) for name, own in turns.items()}
+
+
+def table(best: dict[str, Turn], count: int, unit: str, tokens: int) -> dict[str, Row]:
+    """A row for each contender, all of which were timed on `count` units with `tokens` real tokens."""
+    return {
+        name: {
+            "contender": name,
+            f"{unit}/s": count / turn.seconds,
+            "real tokens/s": round(tokens / turn.seconds),
+            "padding": max(0.0, 1 - tokens / turn.embedded),
+            "peak MB": turn.peak_bytes >> 20,
+            "zeroloop ×": turn.seconds / best[OURS].seconds,
+        }
+        for name, turn in best.items()
+    }
+
+
+def ours(recipe: str, *argv: object) -> list[float]:
+    """A recipe at the peers' rate, precision and dropout."""
     as_the_peers = ("--lr", LR, "--precision", PRECISION, "--dropout", None)
     return [row["loss"] for row in common.history(recipe, *argv, *as_the_peers)]
 
 
-def ours_from_cold(*argv: Any) -> list[float]:
-    with tempfile.TemporaryDirectory() as os.environ["ZEROLOOP_CACHE"]:
+def ours_from_cold(*argv: object) -> list[float]:
+    """lora_rerank.py with nothing in its cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["ZEROLOOP_CACHE"] = cache
         return ours("lora_rerank", *argv)
 
 
-def sentence_transformers(name: str, chat: str | None, rows: list[Any], groups: int, micro: int) -> None:
-    peers.fit(peers.cross_encoder(name, chat), rows, groups, micro, LR)
+def sentence_transformers(work: Ranking, chat_template: str | None, rows: list[Row], micro: int) -> None:
+    """The peer on texts, with `micro` pairs a call."""
+    peers.fit(peers.cross_encoder(work.model, chat_template), rows, work.queries, micro, LR)
 
 
-def sentence_transformers_with_pictures(answers: tuple[int, ...], rows: list[Any]) -> None:
-    peers.fit(peers.picture_encoder(SMOLVLM, answers), rows, 2, 16, LR)
+def sentence_transformers_with_pictures(answers: tuple[int, ...], rows: list[Row]) -> None:
+    """The peer on pictures, with a whole step in a call."""
+    peers.fit(peers.picture_encoder(SMOLVLM, answers), rows, groups=2, micro=16, lr=LR)
 
 
-def race(cfg: Config, contenders: dict[str, tuple[Any, ...]], by: str = "seconds") -> dict[str, dict[str, Any]]:
-    turns = [
-        {name: common.run(measured, *call, join=name == "zeroloop") for name, call in contenders.items()}
-        for _ in range(cfg.rounds)
-    ]
-    return {name: min((turn[name] for turn in turns), key=lambda found: found[by]) for name in contenders}
+def flops(config: PretrainedConfig, lengths: list[int], causal: bool) -> float:
+    """Of the layers' products, forward and backward, for real tokens: frozen weights, LoRA and attention."""
+    width = config.hidden_size
+    heads = config.num_attention_heads
+    key_width = width * getattr(config, "num_key_value_heads", heads) // heads
+    mlp_matrices = 3 if causal else 2  # a gated MLP has one more
+    outer_widths = [width, width, key_width, key_width] + [config.intermediate_size] * mlp_matrices
+    frozen = sum(4 * width * other for other in outer_widths)  # they have no gradient of their own
+    adapters = sum(6 * LORA_RANK * (width + other) for other in outer_widths)
+    attention = (6 if causal else 12) * width  # for each pair of tokens
+    return config.num_hidden_layers * sum(length * (frozen + adapters) + length**2 * attention for length in lengths)
 
 
-def flops(config: Any, lengths: list[int], causal: bool) -> float:
-    """Of the layers' products, forward and backward, for real tokens: frozen weights, rank-16 LoRA and attention."""
-    width, inner = config.hidden_size, config.intermediate_size
-    keys = width * getattr(config, "num_key_value_heads", config.num_attention_heads) // config.num_attention_heads
-    shapes = [(width, width)] * 2 + [(width, keys)] * 2 + [(width, inner)] * (3 if causal else 2)
-    per_token = sum(4 * a * b + 6 * 16 * (a + b) for a, b in shapes)
-    return config.num_hidden_layers * sum(n * per_token + (6 if causal else 12) * n * n * width for n in lengths)
-
-
-def describe(name: str) -> tuple[Any, Any]:
+def describe(name: str) -> tuple[models.Source, InputBuilder]:
+    """A model's files, and the inputs that lora_rerank.py would build for it."""
     cfg = flags.parse(lora_rerank.Config, ["--model", name])
     source = models.fetch(cfg, distributed.alone("cpu"))
-    return source, InputBuilder(
-        source, templates.choose(cfg, source), Packer(source.config, True, torch.device("cpu")), 1
-    )
+    packer = Packer(source.config, True, torch.device("cpu"))
+    return source, InputBuilder(source, templates.choose(cfg, source), packer, 1)
 
 
-def pairs_by_step(rows: list[Any], groups: int) -> list[list[tuple[Any, Any, float]]]:
-    sides = (("pos", 1.0), ("neg", 0.0))
+def _length(builder: InputBuilder, query: str, doc: Item) -> int:
+    sequence, _cut = builder.tokens(Group(Item(query), [], []), [doc])
+    return len(sequence.ids)
+
+
+def reranking(cfg: Config, work: Ranking, scratch: Path) -> list[Row]:
+    """Pairs a second on texts, and the share of the machine's arithmetic that goes into real tokens."""
+    rows = sets.drawn(work.read(cfg.data, "train"), work.queries * work.steps * cfg.scale, work.candidates)
+    train = common.write_rows(scratch / "rows", rows)
+    steps = peers.pairs_by_step(rows, work.queries)
+    source, builder = describe(work.model)
+    chat_template = export.chat_template(builder.spec) if builder.spec.template else None
+
+    argv = ("--model", work.model, "--train", train, "--batch-size", work.queries, "--loss", "bce")
+    contenders: dict[str, Contender] = {OURS: partial(ours, "lora_rerank", *argv)}
+    for micro in (work.queries * work.candidates, 16, 8, 4):  # accumulation is its one documented way to pad less
+        peer = partial(sentence_transformers, work, chat_template, rows, micro)
+        contenders[f"sentence-transformers, {micro} a call"] = peer
+    contenders["padded loop"] = partial(peers.padded_loop, work.model, builder.spec, steps, LR)
+    best = race(contenders, cfg.rounds)
+
+    lengths = [_length(builder, pair.query, Item(pair.doc)) for step in steps[1:] for pair in step]
+    useful = flops(source.config, lengths, causal=chat_template is not None)
+    rate = common.run(matmul_rate, join=False)
     return [
-        [(r["query"], doc, y) for r in step for side, y in sides for doc in r[side]]
-        for step in peers.in_our_order(rows, groups)
+        row | {"of matmul rate": useful / best[name].seconds / rate, "GFLOP/s rate": round(rate / 1e9)}
+        for name, row in table(best, len(lengths), "pairs", sum(lengths)).items()
     ]
 
 
-def table(found: dict[str, Any], count: int, unit: str, tokens: int, by: str = "seconds") -> list[dict[str, Any]]:
-    return [
-        {
-            "contender": name,
-            f"{unit}/s": count / result[by],
-            "real tokens/s": round(tokens / result[by]),
-            "padding": max(0.0, 1 - tokens / result["embedded"]),
-            "peak MB": result["peak"] >> 20,
-            "zeroloop ×": result[by] / found["zeroloop"][by],
-        }
-        for name, result in found.items()
-    ]
-
-
-def reranking(cfg: Config, work: str, scratch: Path) -> list[dict[str, Any]]:
-    name, read, groups, size, count = RERANKING[work]
-    rows = sets.drawn(read(cfg.data, "train"), groups * count * cfg.scale, size)
-    (source, builder), steps = describe(name), pairs_by_step(rows, groups)
-    chat, whole = builder.spec.template and export.chat_template(builder.spec), groups * size
-    data = common.write_rows(scratch / "rows", rows)
-    argv = ("--model", name, "--train", data, "--batch-size", groups, "--loss", "bce")
-    contenders: dict[str, Any] = {"zeroloop": (ours, "lora_rerank", *argv)}
-    for micro in dict.fromkeys((whole, 16, 8, 4)):  # accumulation is the peer's one documented way to pad less
-        contenders[f"sentence-transformers, {micro} a call"] = (sentence_transformers, name, chat, rows, groups, micro)
-    found = race(cfg, contenders | {"padded loop": (peers.padded_loop, name, builder.spec, steps, LR)})
-    lengths = [len(builder.tokens(Group(Item(q), [], []), [Item(d)])[0].ids) for step in steps[1:] for q, d, _ in step]
-    useful, rate = flops(source.config, lengths, bool(chat)), common.run(matmul_rate, join=False)
-    shares = [
-        {"of matmul rate": useful / result["seconds"] / rate, "GFLOP/s rate": round(rate / 1e9)}
-        for result in found.values()
-    ]
-    return [a | b for a, b in zip(table(found, len(lengths), "pairs", sum(lengths)), shares, strict=True)]
-
-
-def with_pictures(cfg: Config, scratch: Path) -> list[dict[str, Any]]:
-    """Timed from the first picture, so that filling the cache counts."""
+def with_pictures(cfg: Config, scratch: Path) -> list[Row]:
+    """Pairs a second on pictures. Timed from the first picture, so that filling the cache counts."""
     rows = sets.emoji(cfg.data, "train", subgroups=min(cfg.scale, 20))
-    builder, steps = describe(SMOLVLM)[1], pairs_by_step(rows, 2)
-    data = common.write_rows(scratch / "rows", rows)
-    argv = ("--model", SMOLVLM, "--train", data, "--batch-size", 2, "--loss", "bce")
-    contenders = {
-        "zeroloop": (ours_from_cold, *argv),
-        "sentence-transformers": (sentence_transformers_with_pictures, builder.spec.answers, rows),
-        "padded loop": (peers.padded_loop, SMOLVLM, builder.spec, steps, LR),
+    train = common.write_rows(scratch / "rows", rows)
+    steps = peers.pairs_by_step(rows, 2)
+    _, builder = describe(SMOLVLM)
+    contenders: dict[str, Contender] = {
+        OURS: partial(ours_from_cold, "--model", SMOLVLM, "--train", train, "--batch-size", 2, "--loss", "bce"),
+        "sentence-transformers": partial(sentence_transformers_with_pictures, builder.spec.answers, rows),
+        "padded loop": partial(peers.padded_loop, SMOLVLM, builder.spec, steps, LR),
     }
-    pairs = [(Item(q), Item("", (pictures.describe(d["image"]),))) for step in steps for q, d, _ in step]
-    tokens = sum(len(builder.tokens(Group(query, [], []), [doc])[0].ids) for query, doc in pairs)
-    found = table(race(cfg, contenders, "from_cold"), len(pairs), "pairs", tokens, "from_cold")
-    return [row | {"padding": "", "pairs a picture": len(pairs) / len({doc for _, doc in pairs})} for row in found]
+    best = race(contenders, cfg.rounds, from_cold=True)
+
+    pairs = [pair for step in steps for pair in step]
+    shown = {pair.doc: Item("", (pictures.describe(pair.doc),)) for pair in pairs}
+    tokens = sum(_length(builder, pair.query, shown[pair.doc]) for pair in pairs)
+    more = {"padding": "", "pairs a picture": len(pairs) / len(set(shown.values()))}
+    return [row | more for row in table(best, len(pairs), "pairs", tokens).values()]
 
 
-def fine_tuning(cfg: Config, scratch: Path) -> list[dict[str, Any]]:
-    from engine.sft import chat
-
-    rows = [
-        json.loads(line)
-        for line in (cfg.data / "gsm8k/train_first3000.jsonl").read_text().split("\n")[: 24 * cfg.scale]
-    ]
-    renderer = chat.Renderer(describe(SMOLLM)[0].tokenizer, None)
-    turns = ([{"role": "user", "content": r["question"]}, {"role": "assistant", "content": r["answer"]}] for r in rows)
-    examples = [
-        {"input_ids": ids, "labels": [i if t else -100 for i, t in zip(ids, taught, strict=True)]}
-        for ids, taught in (renderer.conversation(messages, None) for messages in turns)
-    ]
-    argv = ("--model", SMOLLM, "--train", common.write_rows(scratch / "rows", rows), "--batch-size", 8)
-    contenders: dict[str, Any] = {"zeroloop": (ours, "lora_sft", *argv, "--schedule", "constant", "--warmup-steps", 0)}
-    for label, micro, packed in (("padded", 8, False), ("one a call", 1, False), ("padding-free, 4 a call", 4, True)):
-        contenders[f"TRL, {label}"] = (peers.sft, SMOLLM, examples, 8, micro, LR, packed)
-    found, timed = race(cfg, contenders), [example for step in peers.in_our_order(examples, 8)[1:] for example in step]
-    gaps = (
-        max(abs(a - b) for a, b in zip(r["result"], found["zeroloop"]["result"], strict=True)) for r in found.values()
-    )
-    lines = table(found, len(timed), "examples", sum(len(example["input_ids"]) for example in timed))
-    return [line | {"greatest loss gap": gap} for line, gap in zip(lines, gaps, strict=True)]
+def _tokenised(renderer: chat.Renderer, row: Row) -> dict[str, list[int]]:
+    messages = [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}]
+    ids, taught = renderer.conversation(messages, None)
+    labels = [token if is_taught else -100 for token, is_taught in zip(ids, taught, strict=True)]
+    return {"input_ids": ids, "labels": labels}
 
 
-def stages(cfg: Config, scratch: Path) -> list[dict[str, Any]]:
-    rows = common.write_rows(scratch / "rows", sets.drawn(sets.trecqa(cfg.data, "train"), 12 * cfg.scale, 8))
-    argv = ("--model", SMOLLM, "--train", rows, "--batch-size", 2)
-    found = {
-        stage: common.run(overheads.stage_costs, 6 * cfg.scale, *argv, "--zero", stage, ranks=2) for stage in (1, 2, 3)
+def fine_tuning(cfg: Config, scratch: Path) -> list[Row]:
+    """Examples a second against TRL, and how far its losses are from ours."""
+    batch_size = 8
+    rows = sets.json_lines(cfg.data / "gsm8k/train_first3000.jsonl")[: 3 * batch_size * cfg.scale]
+    train = common.write_rows(scratch / "rows", rows)
+    source, _ = describe(SMOLLM)
+    renderer = chat.Renderer(source.tokenizer, None)
+    examples = [_tokenised(renderer, row) for row in rows]
+
+    argv = ("--model", SMOLLM, "--train", train, "--batch-size", batch_size)
+    trl = partial(peers.sft, SMOLLM, examples, batch_size, lr=LR)
+    contenders: dict[str, Contender] = {
+        OURS: partial(ours, "lora_sft", *argv, "--schedule", "constant", "--warmup-steps", 0),
+        "TRL, padded": partial(trl, micro=batch_size, packed=False),
+        "TRL, one a call": partial(trl, micro=1, packed=False),
+        "TRL, padding-free, 4 a call": partial(trl, micro=4, packed=True),
     }
+    best = race(contenders, cfg.rounds)
+
+    def loss_gap(turn: Turn) -> float:
+        return max(abs(theirs - own) for theirs, own in zip(turn.losses, best[OURS].losses, strict=True))
+
+    lengths = [len(example["input_ids"]) for step in peers.in_our_order(examples, batch_size)[1:] for example in step]
+    found = table(best, len(lengths), "examples", sum(lengths))
+    return [row | {"greatest loss gap": loss_gap(best[name])} for name, row in found.items()]
+
+
+def stages(cfg: Config, scratch: Path) -> list[Row]:
+    """What each ZeRO stage costs in time and saves in memory, on two ranks."""
+    steps = 6 * cfg.scale
+    train = common.write_rows(scratch / "rows", sets.drawn(sets.trecqa(cfg.data, "train"), 2 * steps, 8))
+    argv = ("--model", SMOLLM, "--train", train, "--batch-size", 2)
+    times = {}
+    held = {}
+    for stage in (1, 2, 3):
+        every_step, held[stage] = common.run(overheads.stage_costs, steps, *argv, "--zero", stage, ranks=2)
+        times[stage] = every_step[1:]
     return [
         {
             "stage": stage,
-            "s a step": statistics.mean(times[1:]),
-            "against ZeRO-2": sum(times[1:]) / sum(found[2][0][1:]),
+            "s a step": statistics.mean(times[stage]),
+            "against ZeRO-2": sum(times[stage]) / sum(times[2]),
+            "second step": times[stage][0],
+            "peak parameter MB": held[stage] >> 20,
+            "of ZeRO-2's": held[stage] / held[2],
         }
-        | {"second step": times[1], "peak parameter MB": held >> 20, "of ZeRO-2's": held / found[2][1]}
-        for stage, (times, held) in found.items()
+        for stage in times
     ]
 
 
-def loop(cfg: Config, scratch: Path) -> list[dict[str, Any]]:
-    rows = common.write_rows(scratch / "rows", sets.drawn(sets.trecqa(cfg.data, "train"), 16 * 21 * cfg.scale, 4))
-    recipe, bare = common.run(overheads.against_bare_loop, "--train", rows)
+def loop(cfg: Config, scratch: Path) -> list[Row]:
+    """What the recipe's own work adds to a bare DeepSpeed loop."""
+    train = common.write_rows(scratch / "rows", sets.drawn(sets.trecqa(cfg.data, "train"), 16 * 21 * cfg.scale, 4))
+    recipe, bare = common.run(overheads.against_bare_loop, "--train", train)
     return [{"recipe s": recipe, "bare loop s": bare, "slower by": recipe / bare - 1}]
 
 
 def main(cfg: Config) -> None:
+    """A report for each kind of work."""
     distributed.quiet()
-    special = {"pictures": with_pictures, "sft": fine_tuning, "zero3": stages, "loop": loop}
+    others = {"pictures": with_pictures, "sft": fine_tuning, "zero3": stages, "loop": loop}
     for work in cfg.work:
-        with tempfile.TemporaryDirectory() as scratch:
-            rows = special[work](cfg, Path(scratch)) if work in special else reranking(cfg, work, Path(scratch))
+        with tempfile.TemporaryDirectory() as name:
+            scratch = Path(name)
+            rows = reranking(cfg, RERANKING[work], scratch) if work in RERANKING else others[work](cfg, scratch)
         common.report(f"throughput-{work}", rows)
 
 
 if __name__ == "__main__":
-    import tyro
-
     main(tyro.cli(Config, description=__doc__))
