@@ -78,7 +78,7 @@ def qwen3_4b(cfg, monkeypatch):
         ({}, 1, 80, 1, False),
         ({}, 1, 16, 1, True),  # one rank gains nothing by a higher stage
         ({}, 8, 16, 3, True),
-        ({"quantize": "nf4"}, 8, 7, 2, True),
+        ({"quantize": "nf4"}, 8, 6, 2, True),
         ({"full": True}, 8, 80, 2, False),
         ({"max_length": 32768}, 1, 80, 1, True),
         ({"micro_tokens": 32768}, 1, 80, 1, True),

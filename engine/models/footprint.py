@@ -66,7 +66,9 @@ class _Kernels:
 
     def install(self, model: PreTrainedModel) -> None:
         AttentionInterface.register(_ATTENTION, self.attention)
-        model.config._attn_implementation = _ATTENTION
+        for part in model.modules():
+            if isinstance(part, PreTrainedModel):  # an encoder and a decoder may each have a copy of the config
+                part.config._attn_implementation = _ATTENTION
         if self.packed:
             norms.fuse_norms(model, self.device)
         for name, module in list(model.named_modules()):
