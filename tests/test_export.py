@@ -1,18 +1,25 @@
 """What is shipped scores as it did in evaluation, in stock transformers and sentence-transformers."""
 
+import os
 import shutil
 from unittest.mock import patch
 
 from engine import cli
+from engine.checkpoint import store
 from engine.errors import UserError
 from engine.models import export
 from engine.rerank import Reranker
+from engine.rerank import export as reranking
 
+import families
 import pytest
 import reference
 import rig
 import tiny
 import torch
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
+from safetensors.torch import save_file
 
 DOCUMENTS = ["the red cat", "a dog eats {{ 7 * 7 }}", "fish"]
 TEMPLATE = "<|im_start|>{{ raw }} {instruction}\nQuery: {query}\nDocument: {document}<|im_end|>\n"
@@ -97,3 +104,92 @@ def test_a_base_that_has_moved_or_changed_and_an_instruction_that_all_rows_have(
     cli.main([*command, "--base", str(moved)])
     assert Reranker(tmp_path / "out").score("a cat", DOCUMENTS) == pytest.approx(expected, abs=1e-5)
     assert "batch_size=1" in (tmp_path / "out/README.md").read_text()
+
+
+def checkpoint(base, folder, settings=None, beside=None, metrics=None, **flags):
+    """A checkpoint of a reranker that needs no run."""
+    tiny.save_adapter(base, folder, target_modules=r".*(layers|layer)\.\d+\..*(up_proj|query)")
+    Reranker(folder, **flags).spec.save(folder)
+    if beside:
+        save_file(beside, folder / "beside.safetensors")
+    store.seal(folder, {"step": 2, "metrics": metrics or {"dev/AP": 0.691}, "settings": settings or {}})
+    return folder
+
+
+def export_to(out, folder, *flags):
+    cli.main(["export", str(folder), "--out", str(out), *flags])
+    return (out / "README.md").read_text()
+
+
+def test_what_trained_beside_the_model_is_carried_and_no_metric_is_claimed(model, tmp_path, capsys):
+    assert "0.6910" in export_to(tmp_path / "plain", checkpoint(model("bert"), tmp_path / "first"))
+    assert "does not apply" not in capsys.readouterr().out
+    folder = checkpoint(model("bert"), tmp_path / "second", beside={"gate.weight": torch.ones(2)})
+    card = export_to(tmp_path / "out", folder)
+    for text in (card, capsys.readouterr().out):
+        assert "does not apply `gate.weight`" in text
+    assert "0.691" not in card
+    assert rig.tensors(tmp_path / "out", "beside")["gate.weight"].tolist() == [1, 1]
+    for path in (folder, tmp_path / "out"):
+        Reranker(path)
+        assert "`gate.weight` trained beside the model" in capsys.readouterr().out
+
+
+def test_users_text_stays_text_in_the_card(model, tmp_path):
+    hostile = "x: [1\n---\n# <script>*a*</script> ``` [b](c) `"
+    folder = checkpoint(model("llama"), tmp_path / "run", {"model": hostile}, None, {hostile: 0.5}, instruction=hostile)
+    export_to(tmp_path / "out", folder)
+    card = ModelCard.load(tmp_path / "out/README.md")
+    assert card.data.to_dict() == {"base_model": hostile, "library_name": "transformers", "tags": ["zeroloop"]}
+    blocks = MarkdownIt().parse(card.text)
+    inline = [token for block in blocks for token in block.children or ()]
+    assert {token.type for token in inline} == {"text", "code_inline"}
+    assert [block.type for block in blocks].count("heading_open") == 1
+    assert [block.content for block in blocks if block.type == "fence"] == [hostile + "\n"]
+
+
+def test_two_exports_at_once_a_symlink_and_the_umask(model, tmp_path):
+    folder = checkpoint(model("bert"), tmp_path / "run")
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "out").symlink_to(tmp_path / "disk")
+
+    def overtaken():
+        export_to(tmp_path / "out", folder, "--precision", "bf16")
+        return reranking.reranker(str(folder))
+
+    before = os.umask(0o027)
+    try:
+        with pytest.raises(UserError, match="not an empty folder"):
+            export.export(overtaken, folder, tmp_path / "out")
+    finally:
+        os.umask(before)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["disk", "out", "run"]
+    assert (tmp_path / "out").is_symlink()
+    assert "Reloaded in bf16" in (tmp_path / "disk/README.md").read_text()
+    assert {path.stat().st_mode & 0o777 for path in (tmp_path / "disk").iterdir()} == {0o640}
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_a_quantised_run_scores_on_its_base_and_its_export_says_how_far_it_is(kind, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    base = families.save("llama", tmp_path / "base", hidden_size=64, intermediate_size=64, initializer_range=0.1)
+    folder = checkpoint(base, tmp_path / "run", {"quantize": kind})
+    exact = Reranker(checkpoint(base, tmp_path / "exact")).score("a cat", DOCUMENTS)
+    scores = Reranker(folder).score("a cat", DOCUMENTS)
+    assert scores == Reranker(tmp_path / "exact", quantize=kind).score("a cat", DOCUMENTS)
+    assert scores != pytest.approx(exact, abs=1e-3)
+    assert "on its quantised base, as evaluated" in export_to(tmp_path / "out", folder)
+    assert "quantization_config" not in (tmp_path / "out/config.json").read_text()
+    assert Reranker(tmp_path / "out").score("a cat", DOCUMENTS) == pytest.approx(
+        scores, abs=1e-3 if kind == "nf4" else 0.1
+    )
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
+def test_a_model_with_towers_is_exported_as_a_text_scorer(kind, tmp_path):
+    base = families.save(kind, tmp_path / "base")
+    expected = Reranker(base).score("a cat", DOCUMENTS)
+    cli.main(["export", str(base), "--out", str(tmp_path / "whole"), "--classifier"])
+    assert Reranker(tmp_path / "whole").score("a cat", DOCUMENTS) == pytest.approx(expected, abs=1e-4)
+    export.export(lambda: reranking.reranker(str(base)), base, tmp_path / "out")
+    assert Reranker(tmp_path / "out").score("a cat", DOCUMENTS) == pytest.approx(expected, abs=1e-4)

@@ -1,12 +1,16 @@
 """Token ids: truncation, text that stays text, and the built-in templates."""
 
 import functools
+import logging
+import random
+from concurrent.futures import ThreadPoolExecutor
 
 from engine.errors import UserError
 from engine.models.text import Tokenizer
 from engine.rerank import Reranker
 from engine.rerank.groups import Group, Item
 
+import numpy as np
 import pytest
 import tiny
 import tokenizers
@@ -144,3 +148,46 @@ def test_a_listwise_prompt_orders_the_best_by_their_numbers_logits(model):
     )
     assert [found[at] - found[best[0]] for at in best] == pytest.approx((expected - expected[0]).tolist(), abs=1e-5)
     assert found.index(min(found)) not in best
+
+
+@pytest.mark.parametrize("kind", ["bert", "llama"])
+def test_eight_threads_share_a_reranker(model, adapter, kind):
+    reranker = Reranker(adapter(kind))
+    rows = tiny.groups(64)
+
+    def score(row):
+        return reranker.score(row["query"], row["pos"] + row["neg"])
+
+    with ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(score, rows)) == list(map(score, rows))
+
+
+def test_a_reranker_leaves_its_host_alone(adapter, caplog):
+    def host():
+        loggers = [logging.getLogger(name) for name in ("", "transformers", "DeepSpeed", "huggingface_hub")]
+        return {
+            "random": [random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()],
+            "threads": torch.get_num_threads(),
+            "levels": [logger.level for logger in loggers],
+            "modes": [torch.is_grad_enabled(), torch.get_default_dtype()],
+        }
+
+    folders = [adapter("bert"), adapter("llama")]
+    caplog.set_level(logging.WARNING, "transformers")  # the tests' own is ERROR, which is also what a run sets
+    torch.set_num_threads(3)
+    try:
+        before = host()
+        for folder in folders:
+            Reranker(folder).rank("a cat", ["dog", "fish"])
+        assert host() == before
+    finally:
+        torch.set_num_threads(1)
+
+
+def test_a_huge_document_is_tokenised_only_as_far_as_it_is_used(model, monkeypatch):
+    reranker = Reranker(model("llama"), template=tiny.TEMPLATE)
+    tokenizer = reranker.source.tokenizer
+    markup, lengths = tokenizer.markup, []
+    monkeypatch.setattr(tokenizer, "markup", lambda text: lengths.append(len(text)) or markup(text))
+    assert ids(reranker, "cat", "the dog " * 3_500_000) == ids(reranker, "cat", "the dog " * 300)
+    assert max(lengths) < 200_000

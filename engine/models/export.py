@@ -5,105 +5,177 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from engine import distributed, log, models
+from engine import distributed, files, log, models
 from engine.checkpoint import store
 from engine.config import DTYPES, Options
 from engine.errors import UserError
-from engine.models import lora
+from engine.models import card, lora
 
 import peft
 import torch
 import transformers
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-TOLERANCE = 1e-3  # in fp32, relative to the largest output
+# How far the reloaded model's outputs may be from the checkpoint's, relative to the largest.
+TOLERANCE = 1e-3
+_ROUNDED_TOLERANCE = 0.1  # where either of the two computes with fewer bits than fp32
+
+
+def _as_it_is(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
+    return model
 
 
 class Job(NamedTuple):
     """What a task has to say about its export."""
 
     source: models.Source
-    model: Any  # as trained: an adapter is not yet merged
-    expected: torch.Tensor  # [cases, candidates]: the checkpoint's outputs on a few inputs
-    outputs: Callable[[Path], torch.Tensor]  # the same, from a folder and stock transformers
-    usage: str  # for the model card
-    finish: Callable[[Any, Path], Any] = lambda model, folder: model  # writes more files; may return another model
+    model: nn.Module  # as trained: an adapter is not yet merged
+    expected: Tensor  # [cases, candidates]: the checkpoint's outputs on a few inputs
+    outputs: Callable[[Path], Tensor]  # the same, from a folder and stock transformers
+    usage: str  # for the model card, in Markdown
+    # Given the merged model and the folder, writes more files, and returns the model to save.
+    finish: Callable[[PreTrainedModel, Path], PreTrainedModel] = _as_it_is
 
 
-def merge(model: Any) -> Any:
+def merge(model: nn.Module) -> PreTrainedModel:
     """The plain model. Embeddings that training has set apart from the head are no longer tied."""
     if not isinstance(model, peft.PeftModel):
         return model
+    model = lora.dequantized(model)
     base = model.get_base_model()
-    head, embedding = base.get_output_embeddings(), base.get_input_embeddings()
-    if head is not None and any(hasattr(m, "base_layer") or hasattr(m, "original_module") for m in (head, embedding)):
-        inner = getattr(head, "base_layer", head)
-        if not hasattr(head, "original_module"):
-            inner.weight = torch.nn.Parameter(inner.weight.clone())
-        for config in (base.config, base.config.get_text_config()):
-            config.tie_word_embeddings = False
+    head = base.get_output_embeddings()
+    if head is not None and (_is_wrapped(head) or _is_wrapped(base.get_input_embeddings())):
+        if not hasattr(head, "original_module"):  # else PEFT has made a copy already
+            inner = getattr(head, "base_layer", head)
+            inner.weight = nn.Parameter(inner.weight.clone())
+        base.config.tie_word_embeddings = False
+        base.config.get_text_config().tie_word_embeddings = False
     return model.merge_and_unload()
 
 
+def _is_wrapped(layer: nn.Module) -> bool:
+    """Whether PEFT has put an adapter on it, or a copy that trains."""
+    return hasattr(layer, "base_layer") or hasattr(layer, "original_module")
+
+
 def language_model(checkpoint: str, base: str | None = None, **settings: Any) -> Job:
-    base, adapter = lora.base_and_adapter(checkpoint, base)
-    if adapter and adapter[0].is_prompt_learning:
+    """The export of a causal LM. `settings` are flags of loading, such as `trust_remote_code`."""
+    base_model, adapter = lora.base_and_adapter(checkpoint, base)
+    if adapter and adapter.config.is_prompt_learning:
         raise UserError(
             "a prompt can't be merged into weights: load the checkpoint itself with PeftModel.from_pretrained"
         )
-    cfg = Options(model=base, precision="fp32", full=adapter is None, fast=False, **settings)
+    settings = lora.base_settings(checkpoint, base) | settings
+    cfg = Options(model=base_model, precision="fp32", full=adapter is None, fast=False, **settings)
     source = models.fetch(cfg, distributed.alone("cpu"))
-    auto = transformers.AutoModelForCausalLM
-    if source.config.is_encoder_decoder or not source.is_decoder or "Classif" in str(source.config.architectures):
+    is_classifier = "Classif" in str(source.config.architectures)
+    if source.config.is_encoder_decoder or not source.is_decoder or is_classifier:
         raise UserError(f"{checkpoint} is neither a reranker nor a causal LM: merge it with PEFT's merge_and_unload")
+    auto = transformers.AutoModelForCausalLM
     model = lora.attach(models.load(source, cfg, auto), cfg, adapter).eval()
     ids = torch.tensor([source.tokenizer.text("The sum of two and three is five, and a week has seven days.")])
 
-    def finish(merged: Any, folder: Path) -> Any:
-        if (template := Path(checkpoint, "chat_template.jinja")).exists():
+    def finish(merged: PreTrainedModel, folder: Path) -> PreTrainedModel:
+        template = Path(checkpoint, "chat_template.jinja")
+        if template.exists():
             shutil.copyfile(template, folder / template.name)
         return merged
 
-    def outputs(folder: Path) -> torch.Tensor:
+    def outputs(folder: Path) -> Tensor:
         return auto.from_pretrained(folder, trust_remote_code=cfg.trust_remote_code)(ids).logits[0].float()
 
     usage = (
         "Load it with `AutoModelForCausalLM.from_pretrained`, and prompt it through `tokenizer.apply_chat_template`."
     )
-    return Job(source, model, model(input_ids=ids).logits[0], outputs, usage, finish)
-
-
-def _card(job: Job, checkpoint: Path, comparison: str) -> str:
-    manifest = store.read_manifest(checkpoint) if (checkpoint / store.MANIFEST).exists() else {}
-    base = manifest.get("settings", {}).get("model", job.source.name)
-    origin = "" if Path(base).is_absolute() else f"base_model: {base}\n"
-    metrics = "".join(f"- `{key}`: {value:.4f}\n" for key, value in manifest.get("metrics", {}).items())
-    return (
-        f"---\nlibrary_name: transformers\n{origin}tags: [zeroloop]\n---\n\n# {Path(base).name}, fine-tuned\n\n"
-        + (f"Trained with zeroloop for {manifest['step']} steps.\n\n" if "step" in manifest else "")
-        + f"{metrics}\n{job.usage}\n\n{comparison}\n"
-    )
+    expected = model(input_ids=ids.to(model.device)).logits[0].cpu()
+    return Job(source, model, expected, outputs, usage, finish)
 
 
 def export(
     make_job: Callable[[], Job], checkpoint: Path, out: Path, precision: str = "fp32", any_base: bool = False
 ) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"--out {out} is not an empty folder")
-    with torch.no_grad(), store.staged(out.absolute()) as stage:
+    """Write the merged model to the new or empty folder `out`, whole or not at all.
+
+    With `any_base`, the base model may be another than the adapter was trained on.
+    """
+    with torch.no_grad(), files.replacing(out, folder=True) as stage:
         job = make_job()
-        if (change := lora.base_change(checkpoint, job.source)) and not any_base:
+        change = lora.base_change(checkpoint, job.source)
+        if change and not any_base:
             raise UserError(f"{change}: name the right one with --base, or this one to merge into it all the same")
+        was_quantized = models.is_quantized(job.model)
+
         job.source.copy_tokenizer(stage)
         job.finish(merge(job.model), stage).to(DTYPES[precision]).save_pretrained(stage)
-        found = job.outputs(stage)
-        error, size = float((found - job.expected).abs().max()), max(1.0, float(job.expected.abs().max()))
-        ranks = (outputs.argsort(1, descending=True)[:, :5] for outputs in (found, job.expected))
-        moved = torch.ne(*ranks).any(1)
-        comparison = (
-            f"Reloaded in {precision}, its outputs are within {error:.2g} of the checkpoint's, and the order of the "
-            f"best differs in {int(moved.sum())} of {len(moved)} test inputs."
-        )
-        if not error <= size * (TOLERANCE if precision == "fp32" else 0.1):
-            raise UserError(f"the merged model differs from the checkpoint by {error:.2g}, so nothing was written")
-        (stage / "README.md").write_text(_card(job, checkpoint, comparison), encoding="utf-8")
-    log.say(f"{comparison}\n{job.usage}\nthe model is in {out}")
+        comparison = _compare(job.outputs(stage), job.expected, precision, was_quantized)
+
+        beside = list(store.open_tensors(checkpoint, "beside.safetensors"))
+        warning = []
+        if beside:
+            _carry(beside, checkpoint, stage)
+            warning = [_not_applied(beside)]
+        paragraphs = [*warning, job.usage, comparison]
+        _write_card(stage, checkpoint, job.source, paragraphs, with_metrics=not beside and not change)
+    log.say(f"{comparison}\n{job.usage}")
+    for text in warning:
+        log.warn(text)
+    log.say(f"the model is in {out}")
+
+
+def _compare(found: Tensor, expected: Tensor, precision: str, was_quantized: bool) -> str:
+    """A sentence on how far the reloaded model is from the checkpoint. Refuses one that is too far."""
+    error = float((found - expected).abs().max())
+    size = max(1.0, float(expected.abs().max()))
+    tolerance = TOLERANCE if precision == "fp32" and not was_quantized else _ROUNDED_TOLERANCE
+    if not error <= size * tolerance:  # true of NaN too
+        raise UserError(f"the merged model differs from the checkpoint by {error:.2g}, so nothing was written")
+
+    def best_five(outputs: Tensor) -> Tensor:
+        return outputs.argsort(dim=1, descending=True)[:, :5]
+
+    reordered = (best_five(found) != best_five(expected)).any(dim=1)
+    reference = "the checkpoint's on its quantised base, as evaluated" if was_quantized else "the checkpoint's"
+    return (
+        f"Reloaded in {precision}, its outputs are within {error:.2g} of {reference}, and the order of the "
+        f"best differs in {int(reordered.sum())} of {len(reordered)} test inputs."
+    )
+
+
+def _carry(beside: list[str], checkpoint: Path, stage: Path) -> None:
+    """Put the tensors that trained beside the model into the export. The first format holds them only as masters."""
+    if (checkpoint / store.BESIDE).exists():
+        shutil.copyfile(checkpoint / store.BESIDE, stage / store.BESIDE)
+        return
+    stored = store.open_tensors(checkpoint, "optimizer*.safetensors")
+    masters = {name: stored[f"master/{name}"].get_tensor(f"master/{name}") for name in beside}
+    store.write_tensors(stage / store.BESIDE, masters)
+
+
+def _listing(names: list[str]) -> str:
+    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+    return ", ".join(map(card.code, names[:4])) + more
+
+
+def _not_applied(beside: list[str]) -> str:
+    return (
+        f"This model does not apply {_listing(beside)}, which trained beside it and are in `{store.BESIDE}`. "
+        "Its outputs are not those that were evaluated, unless your own code applies them as the recipe did."
+    )
+
+
+def beside_notice(folder: Path) -> str | None:
+    """A warning for whoever loads only the model of this checkpoint or export, if more than that was trained."""
+    beside = list(store.open_tensors(folder, "beside.safetensors"))
+    if not beside:
+        return None
+    return f"{_listing(beside)} trained beside the model of {folder} and are not applied: scores are not as evaluated"
+
+
+def _write_card(
+    stage: Path, checkpoint: Path, source: models.Source, paragraphs: list[str], with_metrics: bool
+) -> None:
+    manifest = store.read_manifest(checkpoint) if (checkpoint / store.MANIFEST).exists() else {}
+    base = manifest.get("settings", {}).get("model", source.name)
+    metrics = manifest.get("metrics", {}) if with_metrics else {}
+    (stage / "README.md").write_text(card.card(base, manifest.get("step"), metrics, paragraphs), encoding="utf-8")

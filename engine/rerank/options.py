@@ -8,8 +8,8 @@ from engine.errors import UserError
 from engine.rerank.evaluation import MEASURES, Metrics
 from engine.rerank.groups import Lookup
 from engine.rerank.losses import LOSSES
-from engine.rerank.scorers import Vision
 from engine.rerank.templates import Scoring
+from engine.rerank.vision.parts import Vision
 
 LIST_SIZE = (lambda count: count in (0, 2, 3, 4, 5), "0, or 2 to 5")
 LossName = Literal["softmax", "bce", "ranknet", "lambdaloss", "listnet", "listmle", "mse", "margin-mse", "kl"]
@@ -17,6 +17,8 @@ LossName = Literal["softmax", "bce", "ranknet", "lambdaloss", "listnet", "listml
 
 @dataclass(frozen=True, kw_only=True)
 class Reranking(Vision, Scoring, Lora, Lookup, Options):
+    """How a reranker learns, and how it is evaluated."""
+
     dropout: float | None = flag(0.0, "Overrides every dropout of model and adapter. None: the model's own.", BELOW_ONE)
     loss: LossName = flag("softmax", "mse, margin-mse and kl learn from a teacher's scores.")
     label_weight: float = flag(0.0, "Add this much of the softmax loss on the labels to kl.", NOT_NEGATIVE)
@@ -34,8 +36,9 @@ class Reranking(Vision, Scoring, Lora, Lookup, Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        Metrics(self.metrics)
-        if self.group_size < 2 and not (self.loss in LOSSES and LOSSES[self.loss].pointwise):
+        Metrics(self.metrics)  # refuses a name that ir-measures does not know
+        is_pointwise = self.loss in LOSSES and LOSSES[self.loss].pointwise  # a recipe may add losses of its own
+        if self.group_size < 2 and not is_pointwise:
             raise UserError(f"--loss {self.loss} compares candidates, so --group-size must be 2 or more")
         if self.listwise and self.loss != "softmax":
             raise UserError("--listwise trains by a softmax over the numbers, so it needs --loss softmax")

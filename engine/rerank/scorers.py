@@ -1,218 +1,228 @@
-"""The three scorers. Each turns a micro-batch into flat fp32 scores, one for each candidate."""
+"""Scorers: a model with all that turns a micro-batch into flat fp32 scores, one for each candidate."""
 
-import functools
-from dataclasses import dataclass
-from typing import Any, Literal
+import copy
+from collections.abc import Callable
+from typing import Any
 
-from engine import log, models, zero
+from engine import models, zero
 from engine.batches import MicroBatch
-from engine.config import POSITIVE, Settings, flag
+from engine.config import Options, Settings
 from engine.errors import UserError
-from engine.rerank import vision
-from engine.rerank.inputs import PICTURES, InputBuilder
-from engine.rerank.templates import Spec
-from engine.rerank.tower import FrozenTower, moved
+from engine.models.loading import AutoClass
+from engine.rerank import layouts, pooled
+from engine.rerank.inputs import InputBuilder
+from engine.rerank.pooled import linear32
+from engine.rerank.spec import Spec
+from engine.rerank.templates import has_classifier
 
 import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.models.auto import modeling_auto
 
-Mode = Literal["frozen", "lora", "full"]
-Index = tuple[Tensor, Tensor]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Vision(Settings):
-    tower: Mode | None = flag(None, "How the vision tower trains. None: frozen, or fully with --full.")
-    projector: Mode | None = flag(None, "How the projector trains. None: lora, or fully with --full.")
-    language: Mode | None = flag(None, "How the language model trains. None: lora, or fully with --full.")
-    tower_lr: float | None = flag(None, "Its own peak rate. None: --lr.", POSITIVE)
-    projector_lr: float | None = flag(None, "Its own peak rate. None: --lr.", POSITIVE)
-    language_lr: float | None = flag(None, "Its own peak rate. None: --lr.", POSITIVE)
+Index = tuple[Tensor, Tensor]  # into the first two axes of a tensor
+Inputs = dict[str, Any]  # the keyword arguments of a call
 
 
-def load_base(source: models.Source, spec: Spec, cfg: Any) -> Any:
+def auto_class(config: PreTrainedConfig, spec: Spec) -> AutoClass:
+    """The class of transformers that loads a model to score as `spec` says."""
+    if spec.head:
+        has_decoder_too = config.model_type in ("t5", "mt5", "umt5")
+        return transformers.AutoModelForTextEncoding if has_decoder_too else transformers.AutoModel
+    if spec.scorer == "cross-encoder":
+        return transformers.AutoModelForSequenceClassification
+    is_causal_lm = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if spec.scorer == "vision" or (hasattr(config, "vision_config") and not is_causal_lm):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+
+def load_base(source: models.Source, spec: Spec, cfg: Options) -> PreTrainedModel:
+    """The model with the head that `spec` scores by. A cross-encoder that has none gets a new one."""
+    auto = auto_class(source.config, spec)
+    if spec.head:
+        model = models.load(source, cfg, auto, read_elsewhere=[pooled.ATTRIBUTE, "pooler"])  # BERT's own is never read
+        head = layouts.load_head(source.folder, spec.head, cfg.allow_pickle)
+        model.add_module(pooled.ATTRIBUTE, head.to(model.device, model.dtype))
+        return model
     if spec.scorer != "cross-encoder":
-        auto = (
-            transformers.AutoModelForImageTextToText if spec.scorer == "vision" else transformers.AutoModelForCausalLM
-        )
         return models.load(source, cfg, auto)
-    has_head = (source.config.architectures or [""])[0].endswith("ForSequenceClassification")
+    has_head = has_classifier(source.config)
     if has_head and source.config.num_labels > 2:
         raise UserError(f"--model {source.name} has {source.config.num_labels} labels, and a reranker needs 1 or 2")
-    return models.load(source, cfg, transformers.AutoModelForSequenceClassification, () if has_head else ["relevant"])
+    return models.load(source, cfg, auto, labels=() if has_head else ["relevant"])
 
 
-def parts(model: Any, builder: InputBuilder, cfg: Any) -> tuple[list[str], list[str]]:
-    """The modules of a vision-language model that train fully beside an adapter, and those that are frozen."""
-    family, asked = builder.family, {part: getattr(cfg, part) for part in ("tower", "projector", "language")}
-    if family is None:
-        if any(getattr(cfg, name) for name in Vision.__annotations__):
-            raise UserError("--tower, --projector, --language and their rates are for vision-language models")
-        return [], []
-    if cfg.full and "lora" in asked.values():
-        raise UserError("--full trains no adapter: leave it out, and set the parts that train fully to full")
-    paths = {part: [getattr(family, part)] for part in asked}
-    if family.projector.startswith(family.tower):
-        inside = (f"{family.tower}.{name}" for name, _ in model.get_submodule(family.tower).named_children())
-        paths["tower"] = [path for path in inside if path != family.projector]
-    paths["language"] += ["lm_head"] * cfg.full
-    modes = {part: asked[part] or ("full" if cfg.full else "frozen" if part == "tower" else "lora") for part in asked}
-    for part in (part for part in modes if modes[part] == "frozen" and getattr(cfg, f"{part}_lr")):
-        raise UserError(f"--{part}-lr has no use while that part is frozen: set --{part} to lora or full")
-    whole, frozen = (
-        [path for part in asked if modes[part] == mode for path in paths[part]] for mode in ("full", "frozen")
-    )
-    return whole, frozen
+class Scorer(nn.Module):
+    """Call it with what `collate` gives. All happens in `forward`, where ZeRO-3 expects a model's parts to be called.
 
+    `cfg` is for a subclass that has flags of its own.
+    """
 
-def rates(builder: InputBuilder, cfg: Any) -> dict[str, float | None]:
-    """Each part's own learning rate, by pattern. The projector comes first, as it may lie inside the tower."""
-    names = ("projector", "tower", "language") if builder.family else ()
-    return {getattr(builder.family, part): getattr(cfg, f"{part}_lr") for part in names}
-
-
-def _linear32(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """In bf16, scores that differ would round to ties."""
-    return nn.functional.linear(hidden.float(), weight.float(), None if bias is None else bias.float())
-
-
-class _Scorer(nn.Module):
-    """Everything happens inside `forward`, where ZeRO-3 expects the model's parts to be called."""
-
-    def __init__(self, model: Any, builder: InputBuilder, cfg: Any) -> None:
+    def __init__(self, model: nn.Module, builder: InputBuilder, cfg: Settings | None = None) -> None:
         super().__init__()
-        self.model, self.builder = model, builder
+        self.model = model
+        self.builder = builder
         builder.packer.install(self.base)
 
     @property
-    def base(self) -> Any:
+    def base(self) -> PreTrainedModel:
+        """The transformers model, with any adapter's layers in place."""
         return models.base(self.model)
 
-    def collate(self, batch: MicroBatch) -> dict[str, Any]:
-        """The arguments of `forward`."""
-        tokens, read = self.builder.packer.collate([s for piece in batch.pieces for s in piece.data.sequences])
+    def collate(self, batch: MicroBatch) -> Inputs:
+        """The arguments of `forward`: the model's own `tokens`, and which of its hidden states to `read`."""
+        sequences = [sequence for piece in batch.pieces for sequence in piece.data.sequences]
+        tokens, read = self.builder.packer.collate(sequences)
         return {"tokens": tokens, "read": read}
 
 
-class CrossEncoder(_Scorer):
+def relevance(logits: Tensor) -> Tensor:
+    """The score in each row of a classifier's logits: the only one, or of two labels the second less the first."""
+    logits = logits.float()
+    return logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+
+
+def _again_in_fp32(layer: nn.Linear, args: tuple[Tensor, ...], rounded: Tensor) -> Tensor:
+    return rounded if rounded.dtype == torch.float32 else linear32(args[0], layer.weight, layer.bias)
+
+
+class CrossEncoder(Scorer):
     """A sequence classifier with one label, or with two, of which the second means relevant."""
 
-    def forward(self, tokens: dict[str, Any], read: Index) -> Tensor:
-        base, last = self.base, models.last_layer(self.base)[1]
-        with models.replaced(last, "forward", lambda hidden: _linear32(hidden, last.weight, last.bias)):
-            if hasattr(base, "score"):  # a causal model, whose own pooling hunts for the padding id
-                logits = base.score(base.base_model(**tokens).last_hidden_state[read])
-            else:
-                logits = base(**tokens).logits
-        return (logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]).float()
+    def __init__(self, model: nn.Module, builder: InputBuilder, cfg: Settings | None = None) -> None:
+        super().__init__(model, builder, cfg)
+        _, last_layer = models.last_layer(self.base)
+        last_layer.register_forward_hook(_again_in_fp32)
+
+    def forward(self, tokens: Inputs, read: Index) -> Tensor:
+        """One score for each sequence."""
+        base = self.base
+        if hasattr(base, "score"):  # a causal model, whose own pooling hunts for the padding id
+            return relevance(base.score(base.base_model(**tokens).last_hidden_state[read]))
+        return relevance(base(**tokens).logits)
 
 
-class YesNo(_Scorer):
-    """logit(yes) − logit(no) after the template, or in a listwise prompt the logit of each candidate's number."""
+class Pooled(Scorer):
+    """A bare backbone, and a `pooled.Head` over its hidden states."""
 
-    def __init__(self, model: Any, builder: InputBuilder, cfg: Any) -> None:
+    def collate(self, batch: MicroBatch) -> Inputs:
+        """Adds which of the states that are read belong to each sequence."""
+        reads = [sequence.read for piece in batch.pieces for sequence in piece.data.sequences]
+        lengths, positions = self.builder.packer.tensors([len(read) for read in reads], np.concatenate(reads))
+        return super().collate(batch) | {"stretches": pooled.Stretches(lengths, positions)}
+
+    def forward(self, tokens: Inputs, read: Index, stretches: pooled.Stretches) -> Tensor:
+        """One score for each sequence."""
+        states = self.base(**tokens).last_hidden_state[read]
+        return relevance(self.base.get_submodule(pooled.ATTRIBUTE)(states, stretches))
+
+
+class _TrainedHead(nn.Linear):
+    """An output head that can give a few words' logits alone. It is still called, so that ZeRO-3 gathers it."""
+
+    def forward(self, input: Tensor, words: Tensor | None = None) -> Tensor:
+        if words is None:
+            return super().forward(input)
+        return linear32(input, self.weight[words], None if self.bias is None else self.bias[words])
+
+
+class _StandIn(nn.Module):
+    """Takes the place of the output head for one call, and gives [1, positions that are read, our words]."""
+
+    def __init__(self, logits_of: Callable[[Tensor], Tensor], read: Index, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.logits_of = logits_of
+        self.read = read
+        self.weight = torch.empty(0, dtype=dtype)  # some models ask their head for its dtype
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.logits_of(hidden[self.read])[None]
+
+
+def _with_part(module: nn.Module, path: str, part: nn.Module) -> nn.Module:
+    """A shallow copy of `module` that has `part` at `path`, and shares all else. `module` stays as it is."""
+    name, _, rest = path.partition(".")
+    twin = copy.copy(module)
+    twin._modules = module._modules | {name: _with_part(module.get_submodule(name), rest, part) if rest else part}
+    return twin
+
+
+class YesNo(Scorer):
+    """logit(yes) − logit(no) after the template, or in a listwise prompt the logit of each candidate's number.
+
+    The model's own forward runs, so whatever its family does to logits (a cap, a scale) is done to ours. But its
+    head computes only these few words, and only where they are read.
+    """
+
+    def __init__(self, model: nn.Module, builder: InputBuilder, cfg: Settings | None = None) -> None:
         super().__init__(model, builder, cfg)
         self.words = [*builder.spec.answers, *builder.spec.numbers]
-        head, self.rows = models.active(self.base.lm_head), None
-        if type(head) is nn.Linear and not any(p.requires_grad for p in head.parameters()):
-            with zero.whole(head.parameters()):  # once, so that ZeRO-3 never gathers the head for these few rows
-                self.rows = [
-                    p if p is None else p[self.words].to(builder.packer.device) for p in (head.weight, head.bias)
-                ]
+        self._word_ids = builder.packer.tensor(self.words)
+        output = self.base.get_output_embeddings()
+        self._head_path = next(name for name, module in self.base.named_modules() if module is output)
 
-    def collate(self, batch: MicroBatch) -> dict[str, Any]:
-        picks, row = [], 0
-        for part in (piece.data for piece in batch.pieces):
-            picks += [(row, 1 + at) if part.listed else (row + at, 0) for at in range(part.size)]
-            row += len(part.sequences)
-        return super().collate(batch) | {"pick": tuple(self.builder.packer.tensor(picks).T)}
+        self.rows: list[Tensor | None] | None = None  # of a frozen head: the words' weights, and any biases
+        head = self._head()
+        if type(head) is not nn.Linear:
+            return
+        if any(parameter.requires_grad for parameter in head.parameters()):
+            head.__class__ = _TrainedHead
+            return
+        with zero.whole(head.parameters()):  # once, so that ZeRO-3 never gathers the head for these few rows
+            weight = head.weight[self.words].to(builder.packer.device)
+            bias = None if head.bias is None else head.bias[self.words].to(builder.packer.device)
+        self.rows = [weight, bias]
 
-    def _answer_logits(self, read: Index, hidden: Tensor) -> Tensor:
-        hidden, head = hidden[read], models.active(self.base._modules["lm_head"])
+    def _head(self) -> nn.Module:
+        return models.active(self.base.get_submodule(self._head_path))
+
+    def _word_logits(self, hidden: Tensor) -> Tensor:
         if self.rows:
-            return _linear32(hidden, *self.rows)
-        if type(head) is not nn.Linear:  # someone's adapter on the head
-            return head(hidden)[:, self.words].float()
+            return linear32(hidden, *self.rows)
+        head = self._head()
+        if isinstance(head, _TrainedHead):
+            return head(hidden, self._word_ids)
+        return head(hidden)[:, self._word_ids].float()  # a head of the family's own, or someone's adapter on one
 
-        def rows_only(x: Tensor) -> Tensor:
-            return _linear32(x, head.weight[self.words], None if head.bias is None else head.bias[self.words])
+    def collate(self, batch: MicroBatch) -> Inputs:
+        """Adds what to `pick` for each candidate, from a row for each sequence: its score, then the five numbers."""
+        rows: list[int] = []
+        columns: list[int] = []
+        first_row = 0
+        for piece in batch.pieces:
+            part = piece.data
+            for at in range(part.size):
+                rows.append(first_row if part.listed else first_row + at)
+                columns.append(1 + at if part.listed else 0)
+            first_row += len(part.sequences)
+        return super().collate(batch) | {"pick": tuple(self.builder.packer.tensors(rows, columns))}
 
-        with models.replaced(head, "forward", rows_only):
-            return head(hidden)
-
-    def forward(self, tokens: dict[str, Any], read: Index, pick: Index) -> Tensor:
-        # The model's own forward runs, so whatever it does to its logits (a cap, a scale) is done to ours.
-        with models.replaced(self.base, "lm_head", functools.partial(self._answer_logits, read)):
-            logits = self.base(**tokens).logits
+    def forward(self, tokens: Inputs, read: Index, pick: Index) -> Tensor:
+        """One score for each candidate."""
+        base = self.base
+        if base.config.is_encoder_decoder:  # the answer is the decoder's first token
+            start = torch.full_like(tokens["input_ids"][:, :1], base.config.decoder_start_token_id)
+            tokens = tokens | {"decoder_input_ids": start}
+        twin = _with_part(base, self._head_path, _StandIn(self._word_logits, read, base.dtype))
+        logits = type(base).forward(twin, **tokens).logits[0]  # not a call of it: its hooks belong to the original
         answers = len(self.builder.spec.answers)
         score = logits[:, :1] - logits[:, 1:2] if answers == 2 else logits[:, :1]
-        return torch.cat([score, logits[:, answers:]], 1)[pick]
+        return torch.cat([score, logits[:, answers:]], dim=1)[pick]
 
 
-class VisionYesNo(YesNo):
-    """Each distinct picture goes through the projector once a call, and through a frozen tower once in all."""
+def _with_pictures(model: nn.Module, builder: InputBuilder, cfg: Settings) -> Scorer:
+    from engine.rerank.vision.scorer import VisionYesNo  # which is built on this module
 
-    def __init__(self, model: Any, builder: InputBuilder, cfg: Any) -> None:
-        super().__init__(model, builder, cfg)
-        assert builder.family is not None
-        self.family = builder.family
-        tower, self.frozen = self.base.get_submodule(self.family.tower), None
-        names = [f"{self.family.tower}.{name}" for name, _ in tower.named_parameters()]
-        own = [
-            (n, p) for n, p in zip(names, tower.parameters(), strict=True) if not n.startswith(self.family.projector)
-        ]
-        if not cfg.fast or any(p.requires_grad or "lora_" in n or "modules_to_save" in n for n, p in own):
-            return
-        self.frozen = FrozenTower(tower, self.family, builder.packer.device, cfg.zero == 3, cfg.image_cache_gb)
-        log.say(f"the tower is frozen: features are cached in {self.frozen.folder}, up to {cfg.image_cache_gb:g} GB")
-
-    @functools.cached_property
-    def _filler(self) -> Any:
-        pixels = self.family.pixels(self.family.blank())
-        return self.frozen.run(pixels) if self.frozen else pixels
-
-    @functools.cached_property
-    def _only_sight_trains(self) -> bool:
-        """Then a call with no picture would have no graph to go back through."""
-        trained = (name for name, parameter in self.base.named_parameters() if parameter.requires_grad)
-        return all(name.startswith((self.family.tower, self.family.projector)) for name in trained)
-
-    def collate(self, batch: MicroBatch) -> dict[str, Any]:
-        inputs = super().collate(batch)
-        if PICTURES in batch.needs or (self.training and self._only_sight_trains):
-            shown = {vision.key(picture): picture for piece in batch.pieces for picture in piece.data.pictures}
-            shown = dict(sorted(shown.items()))
-            sizes = [sum(token < 0 for token in self.family.ids(picture)) for picture in shown.values()]
-            # A rank with no picture takes the others' path with a blank one, whose features no token reads.
-            inputs["pictures"] = list(map(self.frozen or self.family.load, shown.values())) or [self._filler]
-            inputs["starts"] = self.builder.packer.tensor([[*shown, 1 << 62], np.cumsum([0, *sizes])])
-        return inputs
-
-    def forward(
-        self, tokens: dict[str, Any], read: Index, pick: Index, pictures: Any = None, starts: Any = None
-    ) -> Tensor:
-        tokens = dict(tokens)
-        ids = tokens.pop("input_ids")
-        embedded = self.base.get_input_embeddings()(ids.masked_fill(ids < 0, self.family.token))
-        if pictures:  # one call each of tower and projector, however many pictures this rank has
-            if self.frozen:
-                features = torch.cat(pictures)
-            else:
-                axis = {name: int(x.ndim == 5 or name == "pixel_attention_mask") for name, x in pictures[0].items()}
-                pixels = {name: torch.cat([picture[name] for picture in pictures], axis[name]) for name in axis}
-                tower = self.base.get_submodule(self.family.tower)
-                features = self.family.features(tower, moved(pixels, embedded.device, embedded.dtype))
-            projected = self.base.get_submodule(self.family.projector)(features).flatten(0, -2)
-            keys, numbers = vision.locate(ids.clamp(max=-1))
-            rows = (starts[1][torch.searchsorted(starts[0], keys)] + numbers) * (ids < 0)
-            embedded = torch.where((ids < 0)[..., None], nn.functional.embedding(rows, projected), embedded)
-        return super().forward(tokens | {"inputs_embeds": embedded}, read, pick)
+    return VisionYesNo(model, builder, cfg)
 
 
-SCORERS = {"cross-encoder": CrossEncoder, "yes-no": YesNo, "vision": VisionYesNo}
+SCORERS: dict[str, Callable[..., Scorer]] = {"cross-encoder": CrossEncoder, "yes-no": YesNo, "vision": _with_pictures}
 
 
-def wrap(model: Any, builder: InputBuilder, cfg: Any) -> Any:
-    return SCORERS[builder.spec.scorer](model, builder, cfg)
+def wrap(model: nn.Module, builder: InputBuilder, cfg: Settings) -> Scorer:
+    """The scorer that the builder's spec names, around a model with any adapter in place."""
+    make = Pooled if builder.spec.head else SCORERS[builder.spec.scorer]
+    return make(model, builder, cfg)

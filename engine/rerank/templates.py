@@ -1,60 +1,64 @@
-"""How a query and a document become a model's input: the settings that are saved with the weights."""
+"""Choosing a model's `Spec`: from the flags, from what was saved with the weights, and from what its makers say."""
 
-import json
 import os
-import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from engine import files, log
-from engine.config import POSITIVE, Settings, dashed, flag
+from engine.config import POSITIVE, Settings, flag
+from engine.config.model import read_peft_config
 from engine.errors import UserError
 from engine.models import Source
+from engine.rerank import layouts, published, roles, vision
+from engine.rerank.layouts import Layout
+from engine.rerank.published import CONVENTIONS, Convention
+from engine.rerank.spec import FIELD, FILE, Prompt, Spec, saved_spec
 
+from transformers import PreTrainedConfig
 from transformers.models.auto import modeling_auto
 
-FILE = "zeroloop.json"
-FIELD = re.compile(r"\{(instruction|query|query_pictures|documents?|break)\}")  # any other brace is text
+__all__ = ["FIELD", "FILE", "Scoring", "Spec", "choose", "has_classifier", "saved_spec"]
+
+_LONGEST_DEFAULT = 8192  # some rerankers state the 128k positions of their base model, and were trained on far fewer
+_CHAT_MODEL_LENGTH = 512
+_PICTURE_LENGTH = 2048
+
 _INSTRUCTION = "Judge whether the document answers the query."
 _WHICH = "Which document answers the query best? Say its number."
-# The pointwise prompt, its answers, and the listwise prompt. Text models have the query first, where a
-# group shares it. SmolVLM ranks at chance unless the query's words follow the pictures.
-_DEFAULTS = {
-    "text": (
-        "{instruction} Say yes or no.\nQuery: {query}\nDocument: {document}",
-        ("yes", "no"),
-        _WHICH + "\nQuery: {query}{documents}",
-    ),
-    "vision": (
-        "{query_pictures}Document: {document}\nQuery: {query}\n{instruction} Say yes or no.",
-        ("Yes", "No"),
-        "{query_pictures}{documents}\nQuery: {query}\n" + _WHICH,
-    ),
-}
-# Template, default instruction and answers, as each model's makers document them. At {break} they tokenise anew.
-BUILT_IN = {
-    "qwen3": (
-        "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
-        'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n{break}'
-        "<Instruct>: {instruction}\n<Query>: {query}\n<Document>: {document}"
-        "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n",
-        "Given a web search query, retrieve relevant passages that answer the query",
-        ("yes", "no"),
-    ),
-    "bge": (
-        "{break}A: {query}{break}\n{break}B: {document}{break}\n{break}{instruction}",
-        "Given a query A and a passage B, determine whether the passage contains an answer to the query by "
-        "providing a prediction of either 'Yes' or 'No'.",
-        ("Yes",),
-    ),
-}
+
+
+@dataclass(frozen=True)
+class _Questions:
+    """What is asked of a model that was not made for reranking."""
+
+    pointwise: str
+    answers: tuple[str, str]
+    listwise: str
+
+
+# The query comes first, where a group shares it.
+_ABOUT_TEXT = _Questions(
+    pointwise="{instruction} Say yes or no.\nQuery: {query}\nDocument: {document}",
+    answers=("yes", "no"),
+    listwise=_WHICH + "\nQuery: {query}{documents}",
+)
+# SmolVLM ranks at chance unless the query's words follow the pictures.
+_ABOUT_PICTURES = _Questions(
+    pointwise="{query_pictures}Document: {document}\nQuery: {query}\n{instruction} Say yes or no.",
+    answers=("Yes", "No"),
+    listwise="{query_pictures}{documents}\nQuery: {query}\n" + _WHICH,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scoring(Settings):
-    scorer: Literal["auto", "cross-encoder", "yes-no", "vision"] = flag("auto", "auto: by the model's config.")
-    template: str | None = flag(None, "qwen3, bge, or a text or file with {query} and {document}. None: by the model.")
+    """How a query and a document are put to the model."""
+
+    scorer: Literal["auto", "cross-encoder", "yes-no", "vision"] = flag("auto", "auto: by the model and the data.")
+    template: str | None = flag(
+        None, f"{', '.join(CONVENTIONS)}, or a text or file with {{query}} and {{document}}. None: by the model."
+    )
     instruction: str | None = flag(None, "Fills {instruction} for rows that have none.")
     answers: tuple[str, ...] = flag((), "The words for yes and no; one word alone scores by its logit.")
     max_query_length: int | None = flag(None, "Longest query. None: half of what the template leaves.", POSITIVE)
@@ -62,125 +66,250 @@ class Scoring(Settings):
     image_cache_gb: float = flag(10.0, "Disk space for a frozen vision tower's features.", POSITIVE, free=True)
 
     def resolved(self) -> dict[str, Any]:
+        """A run is saved with the text of a template's file."""
         return super().resolved() | {"template": self.template and _text(self.template)}
 
 
-def _text(template: str) -> str:
-    return (
-        files.read_text(template, "--template") if template not in BUILT_IN and os.path.isfile(template) else template
-    )
-
-
-@dataclass(frozen=True)
-class Spec:
-    """All that decides the token ids. Training, evaluation, scoring and export build their inputs from it."""
-
-    scorer: str
-    max_length: int
-    template: str | None = None  # None: the tokenizer's own frame for a pair
-    instruction: str = ""
-    answers: tuple[int, ...] = ()  # token ids of yes and no
-    listwise: str | None = None
-    numbers: tuple[int, ...] = ()  # token ids of 1 to 5
-    max_query_length: int | None = None
-    image_tokens: int | None = None
-
-    @property
-    def fingerprint(self) -> str:
-        return files.digest({name: value for name, value in vars(self).items() if value})[:16]
-
-    def save(self, folder: Path) -> None:
-        (folder / FILE).write_text(files.to_json({"task": "rerank", **asdict(self)}))
-
-
-def saved_spec(folder: Path | None) -> dict[str, Any]:
-    saved = json.loads((folder / FILE).read_bytes()) if folder and (folder / FILE).exists() else {}
-    return (
-        {k: tuple(v) if isinstance(v, list) else v for k, v in saved.items() if k != "task"}
-        if saved.get("task") == "rerank"
-        else {}
-    )
-
-
-def _kind(config: Any) -> str:
-    architecture = (config.architectures or [""])[0]
-    if hasattr(config, "vision_config"):
-        return "vision"
-    decoder = (
-        architecture.endswith("ForCausalLM") or architecture in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-    )
-    return "yes-no" if decoder else "cross-encoder"
-
-
-def _as_chat(source: Source, body: str, vision: bool) -> str:
-    """`body` as a user's turn in the model's chat template, or as plain text where it has none."""
-    stock, legacy = source.tokenizer.stock, source.folder / "chat_template.json"
-    chat = stock.chat_template or (json.loads(legacy.read_bytes())["chat_template"] if legacy.exists() else None)
-    if not chat:
-        return source.tokenizer.leading() + body + "\nAnswer:"
-    turn = {"role": "user", "content": [{"type": "text", "text": body}] if vision else body}
-    options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
-    return stock.apply_chat_template([turn], chat_template=chat if isinstance(chat, str) else None, **options)
-
-
-def _token(source: Source, template: str, word: str) -> int | None:
-    """The one token that says `word` right after the template."""
-    tail = FIELD.split(template)[-1]
-    glued = not tail or tail[-1].isspace() or any(tail.endswith(token) for token in source.tokenizer.special.values())
-    before, after = (source.tokenizer.markup(text)[0] for text in (tail, tail + word if glued else f"{tail} {word}"))
-    one = len(after) == len(before) + 1 and after[:-1] == before and after[-1] != source.tokenizer.stock.unk_token_id
-    return after[-1] if one else None
-
-
-def _template(asked: str) -> str:
-    fields = FIELD.findall(text := _text(asked))
-    if fields.count("query") != 1 or fields.count("document") != 1 or "documents" in fields:
-        raise UserError(f"--template must be {' or '.join(BUILT_IN)}, or hold {{query}} and {{document}} once each")
-    return text
-
-
-def choose(cfg: Any, source: Source, adapter_spec: dict[str, Any] | None = None, common: str | None = None) -> Spec:
-    """Flags win over the settings saved with an adapter or a model, and those over what the model suggests.
+def choose(
+    cfg: Scoring,
+    source: Source,
+    adapter_spec: dict[str, Any] | None = None,
+    common: str | None = None,
+    *,
+    pictures: bool = False,
+    adapter: str | Path | None = None,
+) -> Spec:
+    """Flags win over the settings saved with an adapter or a model, and those over what the model's makers say.
 
     An instruction that is `common` to all training rows becomes the default, so that it is shipped with the weights.
+    `pictures` says whether the data has any. Someone else's `adapter` may tell by its name and its task how it scores.
     """
-    spec, native = adapter_spec or saved_spec(source.folder), _kind(source.config)
-    scorer = spec.get("scorer", native) if cfg.scorer == "auto" else cfg.scorer
-    if scorer != native and (scorer, native) != ("cross-encoder", "yes-no"):
-        raise UserError(f"--scorer {scorer} does not suit {source.name}, which is a {native} model")
-    spec = dict(spec) if spec.get("scorer") == scorer else {"scorer": scorer}
-    suits = {"template": source.is_decoder, "answers": scorer != "cross-encoder", "image_tokens": scorer == "vision"}
-    for idle in (key for key in suits if getattr(cfg, key) and not suits[key]):
-        raise UserError(f"{dashed(idle)} has no use with {source.name} as a {scorer} scorer")
-    words, (pointwise, usual_words, listed) = cfg.answers, _DEFAULTS["vision" if scorer == "vision" else "text"]
-    known = re.search("(qwen3|bge)-reranker", Path(source.name).name.lower()) if source.is_decoder else None
-    if cfg.template or ((known or native != "cross-encoder") and not spec.get("template")):
-        name: Any = cfg.template or (known[1] if known else None)
-        if name in BUILT_IN:
-            template, instruction, default_words = BUILT_IN[name]
-            template = (source.tokenizer.stock.bos_token or "") * (name == "bge") + template
-        else:
-            template = _template(name) if name else _as_chat(source, pointwise, scorer == "vision")
-            instruction, default_words = _INSTRUCTION, ("yes", "no") if name else usual_words
-        spec |= {"template": template, "instruction": instruction}
-        words = words or default_words
-    if scorer != "cross-encoder":
-        if words:
-            spec["answers"] = tuple(_token(source, spec["template"], word) for word in words)
-            if None in spec["answers"] or len(words) > 2 or len(set(spec["answers"])) < len(words):
-                raise UserError(f"--answers must be one or two words that are one token each, unlike {' '.join(words)}")
-        if not spec.get("listwise"):
-            base = _as_chat(source, listed, scorer == "vision")
-            for listwise in (base, base + " "):  # many tokenizers keep a digit apart from the space before it
-                if None not in (numbers := tuple(_token(source, listwise, digit) for digit in "12345")):
-                    spec |= {"listwise": listwise, "numbers": numbers}
-                    break
-    spec["max_length"] = source.max_length(
-        cfg.max_length or spec.get("max_length"), 2048 if scorer == "vision" else 512
-    )
-    asked = {name: getattr(cfg, name) for name in ("instruction", "max_query_length", "image_tokens")}
-    if "{instruction}" in (spec.get("template") or ""):
-        spec["instruction"] = common or spec["instruction"]
-    elif cfg.instruction or common:
+    saved = adapter_spec or saved_spec(source.folder)
+    is_saved_whole = "max_length" in saved and cfg.scorer in ("auto", saved["scorer"])
+    if is_saved_whole:
+        spec = _with_flagged_prompt(Spec(**saved), cfg, source)
+    else:
+        spec = _new_spec(cfg, source, saved.get("scorer"), pictures, adapter)
+
+    max_length = source.max_length(getattr(cfg, "max_length", None), spec.max_length)  # a flag of `Model`
+    takes_instruction = "{instruction}" in (spec.template or "")
+    if not takes_instruction and (cfg.instruction or common):
         log.warn("the model's input has no {instruction}, so instructions are not used")
-    return Spec(**spec | {name: value for name, value in asked.items() if value is not None})
+    if takes_instruction and common:
+        spec = replace(spec, instruction=common)
+    return replace(
+        spec,
+        max_length=max_length,
+        instruction=spec.instruction if cfg.instruction is None else cfg.instruction,
+        max_query_length=cfg.max_query_length or spec.max_query_length,
+        image_tokens=cfg.image_tokens or spec.image_tokens,
+    )
+
+
+def _with_flagged_prompt(saved: Spec, cfg: Scoring, source: Source) -> Spec:
+    _refuse_idle_flags(cfg, source, saved.scorer)
+    if not cfg.template:
+        return _with_answers(saved, source, cfg.answers)
+    prompt = _flagged_prompt(cfg.template, source)
+    spec = _with_prompt(saved, prompt)
+    if prompt.template == saved.template:  # a resumed run is given its own flags again
+        return _with_answers(spec, source, cfg.answers)
+    return _with_answers(spec, source, cfg.answers or prompt.answers)
+
+
+def _new_spec(
+    cfg: Scoring, source: Source, saved_scorer: str | None, pictures: bool, adapter: str | Path | None
+) -> Spec:
+    """The spec of a model that comes with none of ours."""
+    name = " ".join(Path(path).absolute().name for path in (adapter, source.name) if path)
+    if cfg.scorer == "auto":
+        published.refuse_if_not_served(name, source)
+    is_classifier = adapter and read_peft_config(Path(adapter)).task_type == "SEQ_CLS"
+    layout = layouts.read(source)
+    if is_classifier and layout and layout.head:  # the adapter brings a head of its own
+        layout = None
+    convention = CONVENTIONS.get(cfg.template or "") or published.convention(name, source)
+
+    suitable = _suitable_scorers(source.config, layout, pictures)
+    wishes = [saved_scorer, "cross-encoder" if is_classifier else None, convention and convention.scorer]
+    scorer = next(wish for wish in (*wishes, *suitable) if wish in suitable) if cfg.scorer == "auto" else cfg.scorer
+    if scorer not in suitable:
+        raise UserError(f"--scorer {scorer} does not suit {source.name}, which is a {suitable[0]} model")
+    _refuse_idle_flags(cfg, source, scorer)
+
+    is_reranker = bool(layout or convention) or not _is_language_model(source.config)
+    spec = Spec(scorer, _default_length(source, layout, scorer, is_reranker), head=layout.head if layout else ())
+    prompt = _first_prompt(cfg, source, scorer, layout, convention)
+    spec = _with_prompt(spec, prompt)
+    if scorer == "cross-encoder":
+        return spec
+    if layout and layout.answers and not cfg.answers and cfg.template not in CONVENTIONS:
+        spec = replace(spec, answers=layout.answers)
+    else:
+        spec = _with_answers(spec, source, cfg.answers or prompt.answers)
+    return _with_listwise(spec, source)
+
+
+def has_classifier(config: PreTrainedConfig) -> bool:
+    """Whether its weights hold a head that classifies sequences."""
+    return _architecture(config).endswith("ForSequenceClassification")
+
+
+def _architecture(config: PreTrainedConfig) -> str:
+    return (config.architectures or [""])[0]
+
+
+def _is_language_model(config: PreTrainedConfig) -> bool:
+    """Whether its weights are those of a causal LM, which may read pictures or sound too."""
+    architecture = _architecture(config)
+    return (
+        architecture.endswith("ForCausalLM")
+        or architecture in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+        or (hasattr(config, "vision_config") and not has_classifier(config))
+    )
+
+
+def _suitable_scorers(config: PreTrainedConfig, layout: Layout | None, pictures: bool) -> list[str]:
+    """The scorers that the model's weights allow, the usual one first."""
+    if layout and layout.scorer == "cross-encoder":
+        return ["cross-encoder"]
+    if not _is_language_model(config):
+        generates = config.is_encoder_decoder and not has_classifier(config)
+        return ["cross-encoder", "yes-no"] if generates else ["cross-encoder"]
+    if getattr(config, "vision_config", None) is None:
+        return ["yes-no", "cross-encoder"]
+    is_made_for_text = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if pictures or (config.model_type in vision.FAMILIES and not is_made_for_text):
+        return ["vision", "yes-no", "cross-encoder"]
+    return ["yes-no", "vision", "cross-encoder"]
+
+
+def _refuse_idle_flags(cfg: Scoring, source: Source, scorer: str) -> None:
+    def refusal(name: str) -> UserError:
+        return UserError(f"{name} has no use with {source.name} as a {scorer} scorer")
+
+    if cfg.template and not source.is_decoder and not roles.model_chat_template(source):
+        raise refusal("--template")
+    if cfg.answers and scorer == "cross-encoder":
+        raise refusal("--answers")
+    if cfg.image_tokens and scorer != "vision":
+        raise refusal("--image-tokens")
+
+
+def _default_length(source: Source, layout: Layout | None, scorer: str, is_reranker: bool) -> int:
+    """A reranker or an encoder keeps the length that it was made for. A chat model's says nothing about this task."""
+    if not is_reranker:
+        return _PICTURE_LENGTH if scorer == "vision" else _CHAT_MODEL_LENGTH
+    if layout and layout.max_length:
+        return min(layout.max_length, _LONGEST_DEFAULT)
+    return min(source.tokenizer.stock.model_max_length, _LONGEST_DEFAULT)
+
+
+def _first_prompt(
+    cfg: Scoring, source: Source, scorer: str, layout: Layout | None, convention: Convention | None
+) -> Prompt:
+    """That of the first source that has one: the flag, the model's files, its name, or our own question."""
+    by_name = convention.prompt(source.tokenizer) if convention else None
+
+    def with_its_answers(prompt: Prompt) -> Prompt:
+        return replace(prompt, answers=by_name.answers) if by_name else prompt
+
+    if cfg.template:
+        return with_its_answers(_flagged_prompt(cfg.template, source))
+    if layout:
+        return with_its_answers(layout.prompt())
+    if by_name:
+        return by_name
+    if source.config.is_encoder_decoder and scorer == "yes-no":
+        return CONVENTIONS["monot5"].prompt(source.tokenizer)
+    if not _is_language_model(source.config):
+        return Prompt(None)
+    questions = _questions(scorer)
+    template = _as_chat(source, questions.pointwise, scorer)
+    if template is None:
+        raise UserError(f"the chat template of {source.name} does not show a user's message: give --template")
+    return Prompt(template, _INSTRUCTION, questions.answers)
+
+
+def _text(template: str) -> str:
+    """What `--template` stands for: a convention's name, or a template."""
+    is_file = template not in CONVENTIONS and os.path.isfile(template)
+    return files.read_text(template, "--template") if is_file else template
+
+
+def _flagged_prompt(asked: str, source: Source) -> Prompt:
+    if asked in CONVENTIONS:
+        return CONVENTIONS[asked].prompt(source.tokenizer)
+    template = _text(asked)
+    fields = FIELD.findall(template)
+    if fields.count("query") != 1 or fields.count("document") != 1 or "documents" in fields:
+        raise UserError(
+            f"--template must be one of {', '.join(CONVENTIONS)}, or hold {{query}} and {{document}} once each"
+        )
+    return Prompt(template, _INSTRUCTION)
+
+
+def _questions(scorer: str) -> _Questions:
+    return _ABOUT_PICTURES if scorer == "vision" else _ABOUT_TEXT
+
+
+def _as_chat(source: Source, body: str, scorer: str) -> str | None:
+    """`body` as a user's turn in the model's chat template, or as plain text where it has none.
+
+    None where the template has no place for a user's turn.
+    """
+    if not roles.model_chat_template(source):
+        return source.tokenizer.leading() + body + "\nAnswer:"
+    options = {"add_generation_prompt": True, "enable_thinking": False}
+    for structured in (scorer == "vision", True):  # some templates for pictures take nothing but a list of parts
+        rendered = roles.Chat(source, structured, options).render({"user": body})
+        if body in rendered:
+            return rendered
+    return None
+
+
+def _with_prompt(spec: Spec, prompt: Prompt) -> Spec:
+    return replace(
+        spec,
+        template=prompt.template,
+        instruction=prompt.instruction,
+        without_instruction=prompt.without_instruction,
+        trimmed=prompt.trimmed,
+        query_prefix=prompt.query_prefix,
+    )
+
+
+def _with_answers(spec: Spec, source: Source, words: tuple[str, ...]) -> Spec:
+    if spec.scorer == "cross-encoder" or not words:
+        return spec
+    answers = _tokens(source, spec.template or "", words)
+    if answers is None or len(words) > 2 or len(set(answers)) < len(words):
+        raise UserError(f"--answers must be one or two words that are one token each, unlike {' '.join(words)}")
+    return replace(spec, answers=answers)
+
+
+def _with_listwise(spec: Spec, source: Source) -> Spec:
+    """Add the prompt that lists documents, where the model can be asked for a number."""
+    listing = _as_chat(source, _questions(spec.scorer).listwise, spec.scorer)
+    if listing is None or source.config.is_encoder_decoder:
+        return spec
+    for template in (listing, listing + " "):  # many tokenizers keep a digit apart from the space before it
+        numbers = _tokens(source, template, tuple("12345"))
+        if numbers:
+            return replace(spec, listwise=template, numbers=numbers)
+    return spec
+
+
+def _tokens(source: Source, template: str, words: tuple[str, ...]) -> tuple[int, ...] | None:
+    """For each word, the one token that says it right after the template. None if any takes more, or is unknown."""
+    tokenizer = source.tokenizer
+    ending = "" if source.config.is_encoder_decoder else FIELD.split(template)[-1]  # a decoder starts afresh
+    needs_space = ending and not ending[-1].isspace() and not ending.endswith(tuple(tokenizer.special.values()))
+    before, _ = tokenizer.markup(ending)
+    tokens = []
+    for word in words:
+        after, _ = tokenizer.markup(f"{ending} {word}" if needs_space else ending + word)
+        if len(after) != len(before) + 1 or after[:-1] != before or after[-1] == tokenizer.stock.unk_token_id:
+            return None
+        tokens.append(after[-1])
+    return tuple(tokens)

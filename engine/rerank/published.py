@@ -1,0 +1,113 @@
+"""Published rerankers whose input is told by their model card alone, and those that zeroloop can't serve.
+
+They are known by their names. A prompt's words and its breaks are those that the model's makers document.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from engine.errors import UserError
+from engine.models import Source
+from engine.models.text import Tokenizer
+from engine.rerank.spec import Prompt
+
+QWEN3 = Prompt(
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n{break}'
+    "<Instruct>: {instruction}\n<Query>: {query}\n<Document>: {document}"
+    "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n",
+    instruction="Given a web search query, retrieve relevant passages that answer the query",
+)
+BGE = Prompt(
+    "{break}A: {query}{break}\n{break}B: {document}{break}\n{break}{instruction}",
+    instruction="Given a query A and a passage B, determine whether the passage contains an answer to the query by "
+    "providing a prediction of either 'Yes' or 'No'.",
+    answers=("Yes",),
+)
+
+
+def _qwen3(tokenizer: Tokenizer) -> Prompt:
+    return QWEN3
+
+
+def _bge(tokenizer: Tokenizer) -> Prompt:
+    return Prompt(f"{tokenizer.stock.bos_token or ''}{BGE.template}", BGE.instruction, BGE.answers)
+
+
+def _mxbai(tokenizer: Tokenizer) -> Prompt:
+    start = (
+        "<|im_start|>system\nYou are Qwen, created by Alibaba Cloud. You are a helpful assistant.<|im_end|>\n"
+        "<|im_start|>user\n{break}"
+    )
+    rest = (
+        "query: {query}{break}\n{break}document: {document}{break}\n{break}"
+        "You are a search relevance expert who evaluates how well documents match search queries. For each "
+        "query-document pair, carefully analyze the semantic relationship between them, then provide your binary "
+        "relevance judgment (0 for not relevant, 1 for relevant).\nRelevance:<|im_end|>\n<|im_start|>assistant\n"
+    )
+    return Prompt(start + "instruction: {instruction}\n" + rest, answers=("1", "0"), without_instruction=start + rest)
+
+
+def _monot5(tokenizer: Tokenizer) -> Prompt:
+    return Prompt(_framed(tokenizer, "Query: {query} Document: {document} Relevant:"), answers=("true", "false"))
+
+
+def _rankllama(tokenizer: Tokenizer) -> Prompt:
+    return Prompt(_framed(tokenizer, "query: {query}", "document: {document}"))
+
+
+def _framed(tokenizer: Tokenizer, *texts: str) -> str:
+    """The template that gives the ids of a stock tokenizer's call on one text or on a pair."""
+    remaining = iter(texts)
+    frame = tokenizer.frames[len(texts)]
+    parts = [next(remaining) if token is None else tokenizer.stock.convert_ids_to_tokens(token) for token, _ in frame]
+    return "{break}".join(parts)
+
+
+@dataclass(frozen=True)
+class Convention:
+    """How one line of published models is used."""
+
+    names: str  # a pattern that finds it in a model's name, in lower case
+    prompt: Callable[[Tokenizer], Prompt]
+    scorer: str | None = None  # where it is not the one that the model's config suggests
+
+
+# By the name that --template takes.
+CONVENTIONS = {
+    "qwen3": Convention("qwen3-reranker", _qwen3),
+    "bge": Convention("bge-reranker", _bge),
+    "mxbai": Convention("mxbai-rerank-.*v2", _mxbai),
+    "monot5": Convention("monot5", _monot5, scorer="yes-no"),
+    "rankllama": Convention("rankllama", _rankllama, scorer="cross-encoder"),
+}
+
+
+def convention(name: str, source: Source) -> Convention | None:
+    """That of the model or adapter called `name`. Encoders have none, though some share a name with a decoder."""
+    if not source.is_decoder:
+        return None
+    return next((known for known in CONVENTIONS.values() if re.search(known.names, name.lower())), None)
+
+
+# A pattern for the model's name or its architecture, and what such a model does that no scorer of ours does.
+_NOT_SERVED = {
+    "jinaforranking": "is Jina's reranker v3, which compares embeddings of all the documents within one prompt",
+    "jinavlforranking": "is Jina's reranker m0, which scores by a head and a marker token of its own",
+    "layerwiseminicpm|costwisegemma": "is one of BGE's layerwise rerankers, which have a head for each layer",
+    "duot5": "is duoT5, which compares two documents at a time",
+    "rankt5": "is RankT5, which scores by a sentinel token's logit",
+    "rank_?(zephyr|vicuna)": "writes out the order of a list of documents",
+}
+
+
+def refuse_if_not_served(name: str, source: Source) -> None:
+    """Such a model would load as its backbone, and give scores that are not its own."""
+    identity = " ".join([name, *(source.config.architectures or ())]).lower()
+    for pattern, cause in _NOT_SERVED.items():
+        if re.search(pattern, identity):
+            raise UserError(
+                f"--model {source.name} {cause}, and zeroloop can't score it as its makers do. To train it as a "
+                "plain base model all the same, name a --scorer"
+            )

@@ -1,0 +1,63 @@
+"""How a query and a document become a model's input and its score: the settings that are saved with the weights."""
+
+import json
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from engine import files
+
+FILE = "zeroloop.json"
+# The fields of a template; any other brace is text. At {break}, tokenising starts anew.
+FIELD = re.compile(r"\{(instruction|query|query_pictures|documents?|break)\}")
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All that decides the token ids, and what is read of the model. Training, evaluation and export share it."""
+
+    scorer: str
+    max_length: int
+    template: str | None = None  # None: the tokenizer's own frame for a pair
+    instruction: str = ""
+    answers: tuple[int, ...] = ()  # token ids of yes and no
+    listwise: str | None = None  # the template that lists several documents
+    numbers: tuple[int, ...] = ()  # token ids of 1 to 5
+    max_query_length: int | None = None
+    image_tokens: int | None = None
+    without_instruction: str | None = None  # stands in for `template` where there is no instruction
+    trimmed: tuple[str, ...] = ()  # the fields whose text loses the white space at its ends
+    query_prefix: str = ""  # goes before the query where there is no template
+    head: tuple[dict[str, Any], ...] = ()  # the layers after a bare backbone, as `pooled.Head` takes them
+
+    @property
+    def fingerprint(self) -> str:
+        """Stored runs hold this, so a field that is not set must leave it as it is."""
+        return files.digest({name: value for name, value in vars(self).items() if value})[:16]
+
+    def save(self, folder: Path) -> None:
+        """Write it beside the weights in `folder`."""
+        (folder / FILE).write_text(files.to_json({"task": "rerank", **asdict(self)}))
+
+
+def saved_spec(folder: Path | None) -> dict[str, Any]:
+    """The fields of the `Spec` that was saved in `folder`, or {} where there is none."""
+    if folder is None or not (folder / FILE).exists():
+        return {}
+    saved = json.loads((folder / FILE).read_bytes())
+    if saved.pop("task", None) != "rerank":
+        return {}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A template with what belongs to it. The fields are those of `Spec`, but that the answers are still words."""
+
+    template: str | None
+    instruction: str = ""
+    answers: tuple[str, ...] = ("yes", "no")
+    without_instruction: str | None = None
+    trimmed: tuple[str, ...] = ()
+    query_prefix: str = ""
