@@ -1,9 +1,10 @@
 """The two ways in which a job ends early on purpose."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
-BAD_INPUT, STOPPED = 2, 75  # exit codes
+BAD_INPUT = 2  # an exit code
+STOPPED = 75  # an exit code: saved, and the same command goes on
 
 
 class UserError(Exception):
@@ -14,7 +15,7 @@ class Stopped(Exception):
     """All ranks agreed to stop here. The same command resumes the run."""
 
 
-def require(module: str, extra: str) -> Any:
+def require(module: str, extra: str) -> ModuleType:
     """Import a module that comes with an extra."""
     try:
         return importlib.import_module(module)

@@ -1,47 +1,87 @@
-"""Parameter groups and their rates."""
+"""Parameter groups and their rates, for any torch optimizer."""
 
 import re
+import weakref
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from engine import zero
+from engine import log, zero
 from engine.errors import UserError
 from engine.patterns import matches
 
-import torch
+from deepspeed import DeepSpeedEngine
 from torch import nn
+from torch.optim import Optimizer
+
+MOST_SKIPS = 5  # updates in a row that may be skipped
+MOST_SKIPS_IN_FP16 = 30  # its loss scaler finds its level by skipping
+_LAST_APPLIED: weakref.WeakKeyDictionary[DeepSpeedEngine, int] = weakref.WeakKeyDictionary()
+
+
+def groups(
+    model: nn.Module, lr: float | None, weight_decay: float = 0.0, rates: Mapping[str, float | None] | None = None
+) -> list[dict[str, Any]]:
+    """What trains, as groups for any optimizer. Only matrices decay.
+
+    `rates` gives patterns their own peak rates: the first that matches counts, and None stands for `lr`.
+    """
+    if lr is None:
+        raise UserError("there is no learning rate: give --lr, or call config.resolve first")
+    members: dict[tuple[float, float], list[nn.Parameter]] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            own_rate = next((rate for pattern, rate in (rates or {}).items() if matches(name, [pattern])), None)
+            decay = weight_decay if len(zero.shape(parameter)) > 1 else 0.0
+            members.setdefault((own_rate or lr, decay), []).append(parameter)
+    if not members:
+        raise UserError("nothing is left to train")
+    found = [{"params": params, "lr": rate, "weight_decay": decay} for (rate, decay), params in members.items()]
+    return sorted(found, key=lambda group: group["lr"] != lr)  # the log shows the first group's rate
+
+
+def set_lr(optimizer: Optimizer, factor: float) -> None:
+    """Set each group to `factor` times its peak rate, which is the one that it was made with."""
+    for group in optimizer.param_groups:
+        group["lr"] = group.setdefault("peak_lr", group["lr"]) * factor
+
+
+def report(engine: DeepSpeedEngine) -> dict[str, float]:
+    """After each `engine.step()`: its `lr` and `grad_norm`, and `skipped` if the gradient was not finite.
+
+    Too many skips in a row end the run.
+    """
+    applied, norm = zero.outcome(engine)
+    values = {"lr": engine.optimizer.param_groups[0]["lr"], "grad_norm": norm}
+    if applied:
+        _LAST_APPLIED[engine] = engine.global_steps
+        if norm == 0:
+            log.warn_once("a step had a gradient of zero: nothing that trains had any effect on its loss")
+        return values
+    log.warn(f"step {engine.global_steps}: the gradient is not finite, so the update is skipped")
+    in_a_row = engine.global_steps - _LAST_APPLIED.setdefault(engine, engine.global_steps - 1)
+    if in_a_row >= (MOST_SKIPS_IN_FP16 if engine.fp16_enabled() else MOST_SKIPS):
+        raise UserError(f"{in_a_row} updates in a row were not finite: lower --lr, or use fp32")
+    return values | {"skipped": 1}
+
+
+def _kind(name: str) -> str:
+    if "lora_" in name:
+        return "LoRA"
+    telling = [part for part in name.split(".") if not re.fullmatch(r"\d+|default|weight|bias|modules_to_save", part)]
+    return telling[-1] if telling else name
 
 
 def summary(model: nn.Module) -> str:
     """A short note of what trains."""
-    sizes: Counter[str] = Counter()
-    for name, parameter in model.named_parameters():
-        parts = [p for p in name.split(".") if not re.fullmatch(r"\d+|default|weight|bias|modules_to_save", p)]
-        kind = "LoRA" if "lora_" in name else (parts or [name])[-1]
-        sizes[kind if parameter.requires_grad else ""] += zero.shape(parameter).numel()
-    frozen = sizes.pop("", 0)
-    kinds = ", ".join(kind for kind, _ in sizes.most_common(6)) + (", …" if len(sizes) > 6 else "")
-    return f"training {sizes.total():,} parameters ({kinds}); {frozen:,} frozen"
-
-
-def adamw(model: nn.Module, cfg: Any, rates: Mapping[str, float | None] | None = None) -> torch.optim.AdamW:
-    """AdamW over what trains. `rates` maps patterns to their own peak rates; the first that matches counts."""
-    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    trained: Counter[str] = Counter()
+    frozen = 0
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            rate = next((rate for pattern, rate in (rates or {}).items() if matches(name, [pattern])), None) or cfg.lr
-            decay = cfg.weight_decay if len(zero.shape(parameter)) > 1 else 0.0
-            groups.setdefault((rate, decay), []).append(parameter)
-    if not groups:
-        raise UserError("nothing is left to train")
-    ordered = sorted(groups.items(), key=lambda group: group[0][0] != cfg.lr)  # the log shows the first group's rate
-    settings = [{"params": params, "peak_lr": rate, "weight_decay": decay} for (rate, decay), params in ordered]
-    # The rate starts at 0 because DeepSpeed takes a dummy step at stage 0 in bf16, which must not decay anything.
-    return torch.optim.AdamW(settings, lr=0.0, betas=cfg.betas, eps=cfg.eps, fused=True)
-
-
-def set_lr(optimizer: Any, factor: float) -> None:
-    """Set each group to `factor` times its own peak rate."""
-    for group in optimizer.param_groups:
-        group["lr"] = group["peak_lr"] * factor
+            trained[_kind(name)] += zero.shape(parameter).numel()
+        else:
+            frozen += zero.shape(parameter).numel()
+    kinds = [kind for kind, _ in trained.most_common(6)]
+    if len(trained) > len(kinds):
+        kinds.append("…")
+    return f"training {trained.total():,} parameters ({', '.join(kinds)}); {frozen:,} frozen"

@@ -18,24 +18,29 @@ def steps_per_epoch(n: int, batch_size: int) -> int:
 
 
 def epochs_to_steps(epochs: float, n: int, batch_size: int) -> int:
+    """Rounded up to a whole step."""
     return _ceil(epochs * steps_per_epoch(n, batch_size))
 
 
 def steps_to_epochs(steps: int, n: int, batch_size: int) -> float:
+    """The inverse of `epochs_to_steps`."""
     return steps / steps_per_epoch(n, batch_size)
 
 
 def warmup_ratio_to_steps(ratio: float, total_steps: int) -> int:
+    """Rounded up to a whole step."""
     return _ceil(ratio * total_steps)
 
 
 def warmup_steps_to_ratio(steps: int, total_steps: int) -> float:
+    """The inverse of `warmup_ratio_to_steps`."""
     return steps / total_steps
 
 
 def apply_precedence(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """Drop `epochs` where `max_steps` is set and `warmup_ratio` where `warmup_steps` is, with a notice for each."""
-    kept, notices = dict(settings), []
+    kept = dict(settings)
+    notices = []
     for winner, loser in WINS_OVER.items():
         if kept.get(winner) is not None and kept.pop(loser, None) is not None:
             notices.append(f"--{winner} {kept[winner]} wins over --{loser} {settings[loser]}".replace("_", "-"))
@@ -44,8 +49,12 @@ def apply_precedence(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[
 
 def defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Where the settings are silent: one epoch, a tenth of it warm-up."""
-    silent = (loser for winner, loser in WINS_OVER.items() if settings.get(winner) is settings.get(loser) is None)
-    return {name: {"epochs": 1.0, "warmup_ratio": 0.1}[name] for name in silent}
+    found = {}
+    if settings.get("max_steps") is None and settings.get("epochs") is None:
+        found["epochs"] = 1.0
+    if settings.get("warmup_steps") is None and settings.get("warmup_ratio") is None:
+        found["warmup_ratio"] = 0.1
+    return found
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,7 @@ class Plan:
 
     @property
     def steps_per_epoch(self) -> int:
+        """A short last batch is a step of its own."""
         return steps_per_epoch(self.n, self.batch_size)
 
     def lr_factor(self, step: int) -> float:
@@ -71,8 +81,9 @@ class Plan:
 
 
 def plan(n: int, settings: Mapping[str, Any]) -> Plan:
-    """The plan for `n` examples."""
+    """The plan for `n` examples. `settings` has `batch_size`, and any of the flags for length, warm-up and schedule."""
     given = {key: value for key, value in settings.items() if value is not None} | defaults(settings)
-    total = given["max_steps"] if "max_steps" in given else epochs_to_steps(given["epochs"], n, given["batch_size"])
+    batch_size = given["batch_size"]
+    total = given["max_steps"] if "max_steps" in given else epochs_to_steps(given["epochs"], n, batch_size)
     warmup = given["warmup_steps"] if "warmup_steps" in given else warmup_ratio_to_steps(given["warmup_ratio"], total)
-    return Plan(n, given["batch_size"], total, warmup, given.get("schedule", "linear"))
+    return Plan(n, batch_size, total, warmup, given.get("schedule", "linear"))

@@ -5,19 +5,25 @@ With no flags it trains MiniLM on code search over Python's standard library.
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from engine import batches, checkpoint, distributed, models, optim, schedule
-from engine.config import flag, flags, resolve, run_path
+from engine import distributed, log, models, optim, schedule, state
+from engine.batches import Steps
+from engine.checkpoint import Checkpoints, start_of
+from engine.config import flag, flags, identify, resolve, run_path
 from engine.config.ds_config import deepspeed_config
+from engine.distributed import StopRequests, World
 from engine.models import lora
 from engine.packing import Packer
 from engine.rerank import evaluation, groups, losses, scorers, templates, training
 from engine.rerank.inputs import InputBuilder
 from engine.rerank.options import Reranking
+from engine.sampler import MegaBatchSampler
+from engine.schedule import Plan
 
 import deepspeed
 import torch
+from torch import nn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,10 +33,19 @@ class Config(Reranking):
     model: str = flag("cross-encoder/ms-marco-MiniLM-L6-v2", "A Hugging Face name or a folder.", path=True)
 
 
-def build_model(cfg: Config, source: models.Source, builder: InputBuilder, adapter: lora.Adapter | None) -> Any:
+class Data(NamedTuple):
+    """The training set, and the dev sets by name."""
+
+    train: groups.Groups
+    dev: dict[str, groups.Groups]
+
+
+def build_model(cfg: Config, source: models.Source, builder: InputBuilder, adapter: lora.Adapter | None) -> nn.Module:
+    """A module that gives one score for each candidate of a micro-batch."""
     model = scorers.load_base(source, builder.spec, cfg)  # already partitioned under ZeRO-3
     model = lora.attach(model, cfg, adapter, *scorers.parts(model, builder, cfg))
-    return models.ready(scorers.wrap(model, builder, cfg), cfg)
+    scorer = scorers.wrap(model, builder, cfg)
+    return models.ready(scorer, cfg)
 
 
 def loss(cfg: Config, scores: torch.Tensor, batch: training.Batch, top_grade: float) -> torch.Tensor:
@@ -44,53 +59,101 @@ def loss(cfg: Config, scores: torch.Tensor, batch: training.Batch, top_grade: fl
     return losses.LOSSES[cfg.loss].function(scores, targets, batch.offsets)
 
 
-def main(cfg: Config) -> Path:
-    world = distributed.start(cfg)
-    train, dev = groups.load(cfg, world, losses.LOSSES[cfg.loss].needs, cfg.loss)
-    source = models.fetch(cfg, world)
-    saved = world.on_main(lambda: templates.saved_spec(checkpoint.origin(cfg)))
-    spec = templates.choose(cfg, source, saved, train.instruction)
-    cfg = resolve(cfg, source, world, max_length=spec.max_length)
-    packer = Packer(source.config, cfg.fast, world.device)
-    builder = InputBuilder(source, spec, packer, cfg.micro_tokens, losses.LOSSES[cfg.loss].pointwise)
-    for data in (train, *dev.values()):
-        builder.check(data, cfg.listwise if data is train else cfg.score_listwise)
-    if cfg.dry_run:
-        builder.show(train[0])
-        return run_path(cfg)
+def evaluation_is_due(cfg: Config, plan: Plan, checkpoints: Checkpoints, step: int) -> bool:
+    """At the start, at the end, and every `--eval-every` steps or else every epoch."""
+    every = cfg.eval_every or plan.steps_per_epoch
+    is_due = step % every == 0 or step == plan.total_steps or checkpoints.best_step is None
+    return is_due and not checkpoints.is_evaluated(step)
+
+
+def save_is_due(cfg: Config, checkpoints: Checkpoints, step: int) -> bool:
+    """At the start, at a new best, and every `--save-every` steps or else at each evaluation and every ten minutes."""
+    if step in (0, checkpoints.best_step):
+        return True
+    if cfg.save_every:
+        return step % cfg.save_every == 0
+    return checkpoints.is_evaluated(step) or checkpoints.minutes_since_save() > 10
+
+
+def train(cfg: Config, world: World, plan: Plan, data: Data, model: nn.Module, checkpoints: Checkpoints) -> None:
+    """The loop. Kill it at any moment, and the same command goes on from the last checkpoint."""
+    sampler = MegaBatchSampler(len(data.train), cfg.batch_size, cfg.seed, data.train.is_text_only)
+    parameters = optim.groups(model, cfg.lr, cfg.weight_decay, scorers.rates(model.builder, cfg))
+    optimizer = torch.optim.AdamW(parameters, betas=cfg.betas, eps=cfg.eps, fused=True)
+    ds_config = deepspeed_config(cfg, model)
+    engine, optimizer, _, _ = deepspeed.initialize(model=model, optimizer=optimizer, config=ds_config)
+    done = checkpoints.resume(engine)
 
     def read(index: int, epoch: int) -> groups.Group:
-        return groups.draw(train[index], cfg.group_size, cfg.listwise, cfg.seed, epoch, index)
+        return groups.draw(data.train[index], cfg.group_size, cfg.listwise, cfg.seed, epoch, index)
 
-    plan = schedule.plan(len(train), vars(cfg))
-    fixed = {"data": train, "base model": source, "input format": spec}
-    with checkpoint.Run(cfg, world, plan, fixed, dev, extras=[spec.save]) as run:
-        model = build_model(cfg, source, builder, lora.starting_adapter(run))
-        adamw = optim.adamw(model, cfg, scorers.rates(builder, cfg))
-        engine, optimizer, _, _ = deepspeed.initialize(
-            model=model, optimizer=adamw, config=deepspeed_config(cfg, model)
-        )
-        done = run.resume(engine)
+    def evaluate_and_save(step: int) -> None:
+        if data.dev and evaluation_is_due(cfg, plan, checkpoints, step):
+            scores = evaluation.evaluate(engine, data.dev, cfg, world, stop.check_midway)
+            checkpoints.record(step, scores, cfg.best_metric, cfg.best_direction)
+            metrics.log_evaluation(step, scores)
+        if save_is_due(cfg, checkpoints, step):
+            checkpoints.save(step, state.snapshot(engine))  # a local copy; the adapter is gathered in the background
 
-        def evaluate_and_save() -> None:
-            if run.evaluation_due:
-                run.record(evaluation.evaluate(engine, dev, cfg, world, run.stop.check))
-            run.save_if_due()
-
-        evaluate_and_save()
-        for step in batches.steps(plan, read, builder, cfg, world, done, train.is_text_only):
-            total = torch.zeros((), device=world.device)
-            for batch in training.micro_batches(engine, step):
-                scores = batch.complete(engine(**batch.inputs))
-                value = (loss(cfg, scores, batch, train.rows.facts["top_grade"]) * batch.weights).sum() * step.scale
-                engine.backward(value, scale_wrt_gas=False)
-                total += value.detach()
+    end = checkpoints.last_step
+    steps = Steps(
+        sampler, plan, read, model.builder, world, budget=cfg.micro_tokens, seed=cfg.seed, start=done, end=end
+    )
+    with (
+        log.Metrics(checkpoints.history, world) as metrics,
+        StopRequests(world, cfg.max_minutes, checkpoints, cfg.stall_minutes) as stop,
+    ):
+        evaluate_and_save(done)
+        for step in steps:
+            try:
+                for batch in training.micro_batches(engine, step):
+                    scores = batch.complete(engine(**batch.inputs))
+                    summed = (loss(cfg, scores, batch, data.train.rows.facts["top_grade"]) * batch.weights).sum()
+                    engine.backward(summed * step.scale, scale_wrt_gas=False)
+                    metrics.add(loss=summed / step.weight)
+            except torch.OutOfMemoryError as error:
+                steps.repeat_smaller(engine, error)
+                metrics.discard()
+                continue
             optim.set_lr(optimizer, step.lr_factor)
             engine.step()
-            run.log(step, total)
-            evaluate_and_save()
-        run.finish()
-    return run.path
+            metrics.log(step.number, step.counts, **optim.report(engine))
+            evaluate_and_save(step.number)
+            if step.number < end:
+                stop.check()  # on a signal or at --max-minutes: saves, and leaves
+        checkpoints.finish()
+    log.say(checkpoints.summary())
+
+
+def main(cfg: Config) -> Path:
+    """Check the data and the model, then train. Returns the run folder."""
+    world = distributed.start(cfg)
+    objective = losses.LOSSES[cfg.loss]
+    data = Data(*groups.load(cfg, world, objective.needs, cfg.loss))
+    source = models.fetch(cfg, world)
+    saved = world.on_main(lambda: templates.saved_spec(start_of(run_path(cfg), cfg.init_from or cfg.resume_from)))
+    spec = templates.choose(cfg, source, saved, data.train.instruction)
+    cfg = resolve(cfg, source, world, max_length=spec.max_length)
+    packer = Packer(source.config, cfg.fast, world.device, world)
+    builder = InputBuilder(source, spec, packer, cfg.micro_tokens, objective.pointwise)
+    builder.check(data.train, cfg.listwise)
+    for dev in data.dev.values():
+        builder.check(dev, cfg.score_listwise)
+    if cfg.dry_run:
+        builder.show(data.train[0])
+        return run_path(cfg)
+
+    plan = schedule.plan(len(data.train), vars(cfg))
+    fixed = {"data": data.train, "base model": source, "input format": spec}
+    identity = identify(cfg, plan, fixed, data.dev, recipe=__file__)
+    side_files = [spec.save]
+    if cfg.full:
+        side_files.insert(0, source.copy_tokenizer)
+    with Checkpoints(run_path(cfg), identity, world, cfg.keep, side_files) as checkpoints:
+        adapter = lora.starting_adapter_of(cfg.init_from, checkpoints.newest, world)
+        model = build_model(cfg, source, builder, adapter)
+        train(cfg, world, plan, data, model, checkpoints)
+    return checkpoints.path
 
 
 if __name__ == "__main__":

@@ -5,14 +5,20 @@ With no flags it teaches SmolLM2-135M to write the docstrings of Python's standa
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from engine import batches, checkpoint, distributed, models, optim, schedule
-from engine.config import POSITIVE, Lora, Options, flag, flags, resolve, run_path
+from engine import distributed, log, models, optim, schedule, state
+from engine.batches import Steps
+from engine.checkpoint import Checkpoints
+from engine.config import POSITIVE, Lora, Options, flag, flags, identify, resolve, run_path
 from engine.config.ds_config import deepspeed_config
+from engine.data.index import Rows
+from engine.distributed import StopRequests, World
 from engine.errors import UserError
 from engine.models import lora
 from engine.packing import Packer
+from engine.sampler import MegaBatchSampler
+from engine.schedule import Plan
 from engine.sft import chat, formats
 from engine.sft.model import LanguageModel, evaluate
 
@@ -30,52 +36,112 @@ class Config(Lora, Options):
     chat_template: str | None = flag(None, "A Jinja file to use instead of the model's own.", path=True)
 
 
-def build_model(cfg: Config, source: models.Source, encoder: chat.Encoder, adapter: lora.Adapter | None) -> Any:
+class Data(NamedTuple):
+    """The training set, and the dev sets by name."""
+
+    train: Rows
+    dev: dict[str, Rows]
+
+
+def build_model(
+    cfg: Config, source: models.Source, encoder: chat.Encoder, adapter: lora.Adapter | None
+) -> LanguageModel:
+    """A module that gives a micro-batch's summed loss."""
     model = models.load(source, cfg, AutoModelForCausalLM)  # already partitioned under ZeRO-3
-    return models.ready(LanguageModel(lora.attach(model, cfg, adapter), encoder), cfg)
+    model = lora.attach(model, cfg, adapter)
+    return models.ready(LanguageModel(model, encoder), cfg)
+
+
+def evaluation_is_due(cfg: Config, plan: Plan, checkpoints: Checkpoints, step: int) -> bool:
+    """At the start, at the end, and every `--eval-every` steps or else every epoch."""
+    every = cfg.eval_every or plan.steps_per_epoch
+    is_due = step % every == 0 or step == plan.total_steps or checkpoints.best_step is None
+    return is_due and not checkpoints.is_evaluated(step)
+
+
+def save_is_due(cfg: Config, checkpoints: Checkpoints, step: int) -> bool:
+    """At the start, at a new best, and every `--save-every` steps or else at each evaluation and every ten minutes."""
+    if step in (0, checkpoints.best_step):
+        return True
+    if cfg.save_every:
+        return step % cfg.save_every == 0
+    return checkpoints.is_evaluated(step) or checkpoints.minutes_since_save() > 10
+
+
+def train(cfg: Config, world: World, plan: Plan, data: Data, model: LanguageModel, checkpoints: Checkpoints) -> None:
+    """The loop. Kill it at any moment, and the same command goes on from the last checkpoint."""
+    sampler = MegaBatchSampler(len(data.train), cfg.batch_size, cfg.seed)
+    parameters = optim.groups(model, cfg.lr, cfg.weight_decay)
+    optimizer = torch.optim.AdamW(parameters, betas=cfg.betas, eps=cfg.eps, fused=True)
+    ds_config = deepspeed_config(cfg, model)
+    engine, optimizer, _, _ = deepspeed.initialize(model=model, optimizer=optimizer, config=ds_config)
+    done = checkpoints.resume(engine)
+
+    def read(index: int, epoch: int) -> dict[str, Any]:
+        return data.train[index]
+
+    def evaluate_and_save(step: int) -> None:
+        if data.dev and evaluation_is_due(cfg, plan, checkpoints, step):
+            scores = evaluate(engine, data.dev, cfg, world, stop.check_midway)
+            checkpoints.record(step, scores, cfg.best_metric, cfg.best_direction)
+            metrics.log_evaluation(step, scores)
+        if save_is_due(cfg, checkpoints, step):
+            checkpoints.save(step, state.snapshot(engine))  # a local copy; the adapter is gathered in the background
+
+    end = checkpoints.last_step
+    steps = Steps(
+        sampler, plan, read, model.encoder, world, budget=cfg.micro_tokens, seed=cfg.seed, start=done, end=end
+    )
+    with (
+        log.Metrics(checkpoints.history, world) as metrics,
+        StopRequests(world, cfg.max_minutes, checkpoints, cfg.stall_minutes) as stop,
+    ):
+        evaluate_and_save(done)
+        for step in steps:
+            try:
+                for batch in step.micro_batches:
+                    summed, _ = engine(**model.collate(batch))
+                    engine.backward(summed * step.scale, scale_wrt_gas=False)
+                    metrics.add(loss=summed / step.weight)
+            except torch.OutOfMemoryError as error:
+                steps.repeat_smaller(engine, error)
+                metrics.discard()
+                continue
+            optim.set_lr(optimizer, step.lr_factor)
+            engine.step()
+            metrics.log(step.number, step.counts, **optim.report(engine))
+            evaluate_and_save(step.number)
+            if step.number < end:
+                stop.check()  # on a signal or at --max-minutes: saves, and leaves
+        checkpoints.finish()
+    log.say(checkpoints.summary())
 
 
 def main(cfg: Config) -> Path:
+    """Check the data and the model, then train. Returns the run folder."""
     world = distributed.start(cfg)
     source = models.fetch(cfg, world)
     renderer = chat.Renderer(source.tokenizer, cfg.chat_template)
-    train, dev = formats.load(cfg, world, renderer)
+    data = Data(*formats.load(cfg, world, renderer))
     cfg = resolve(cfg, source, world, max_length=2048, cpu_tokens=384)
-    encoder = chat.Encoder(renderer, Packer(source.config, cfg.fast, world.device), cfg.max_length)
-    if not any(encoder.encode(row)[0].weight for row in train):
+    encoder = chat.Encoder(renderer, Packer(source.config, cfg.fast, world.device, world), cfg.max_length)
+    if not any(encoder.encode(row)[0].weight for row in data.train):
         raise UserError(f"every row is cut to nothing at {encoder.max_length} tokens: raise --max-length")
     if cfg.dry_run:
-        encoder.show(train[0])
+        encoder.show(data.train[0])
         return run_path(cfg)
 
-    plan = schedule.plan(len(train), vars(cfg))
-    fixed = {"data": train, "base model": source, "input format": encoder}
-    with checkpoint.Run(cfg, world, plan, fixed, dev, extras=[renderer.save]) as run:
-        model = build_model(cfg, source, encoder, lora.starting_adapter(run))
-        adamw = optim.adamw(model, cfg)
-        engine, optimizer, _, _ = deepspeed.initialize(
-            model=model, optimizer=adamw, config=deepspeed_config(cfg, model)
-        )
-        done = run.resume(engine)
-
-        def evaluate_and_save() -> None:
-            if run.evaluation_due:
-                run.record(evaluate(engine, dev, cfg, world, run.stop.check))
-            run.save_if_due()
-
-        evaluate_and_save()
-        for step in batches.steps(plan, lambda index, epoch: train[index], encoder, cfg, world, done):
-            total = torch.zeros((), device=world.device)
-            for batch in step.micro_batches:
-                loss = engine(**model.collate(batch))[0] * step.scale  # the mean over the mega-batch's taught tokens
-                engine.backward(loss, scale_wrt_gas=False)
-                total += loss.detach()
-            optim.set_lr(optimizer, step.lr_factor)
-            engine.step()
-            run.log(step, total)
-            evaluate_and_save()
-        run.finish()
-    return run.path
+    plan = schedule.plan(len(data.train), vars(cfg))
+    fixed = {"data": data.train, "base model": source, "input format": encoder}
+    identity = identify(cfg, plan, fixed, data.dev, recipe=__file__)
+    side_files = [renderer.save]
+    if cfg.full:
+        side_files.insert(0, source.copy_tokenizer)
+    with Checkpoints(run_path(cfg), identity, world, cfg.keep, side_files) as checkpoints:
+        adapter = lora.starting_adapter_of(cfg.init_from, checkpoints.newest, world)
+        model = build_model(cfg, source, encoder, adapter)
+        train(cfg, world, plan, data, model, checkpoints)
+    return checkpoints.path
 
 
 if __name__ == "__main__":

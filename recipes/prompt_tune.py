@@ -5,14 +5,21 @@ With no flags it teaches MiniLM, a small BERT, to tell the docstrings of classes
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from engine import batches, checkpoint, distributed, models, optim, schedule
-from engine.config import JUDGES, POSITIVE, Options, flag, flags, resolve, run_path
+from engine import distributed, log, models, optim, schedule, state
+from engine.batches import Steps
+from engine.checkpoint import Checkpoints
+from engine.config import JUDGES, POSITIVE, Options, flag, flags, identify, resolve, run_path
 from engine.config.ds_config import deepspeed_config
+from engine.data.index import Rows
+from engine.distributed import StopRequests, World
 from engine.models import lora
-from engine.prompts import data, evaluation, kinds
+from engine.prompts import data as tables
+from engine.prompts import evaluation, kinds
 from engine.prompts.model import Prompted
+from engine.sampler import MegaBatchSampler
+from engine.schedule import Plan
 
 import deepspeed
 import torch
@@ -29,7 +36,16 @@ class Config(kinds.Prompting, Options):
     metrics: tuple[str, ...] = flag((), "accuracy, f1, mcc, exact_match, or FILE.py:FUNCTION.", free=JUDGES)
 
 
-def build_model(cfg: Config, source: models.Source, encoder: data.Encoder, earlier: kinds.Earlier, adapter: Any) -> Any:
+class Data(NamedTuple):
+    """The training set, and the dev sets by name."""
+
+    train: Rows
+    dev: dict[str, Rows]
+
+
+def build_model(
+    cfg: Config, source: models.Source, encoder: tables.Encoder, earlier: kinds.Earlier, adapter: Any
+) -> Any:
     if encoder.to_text:
         model = models.load(source, cfg, AutoModelForSeq2SeqLM)
     else:
@@ -47,47 +63,105 @@ def rates(cfg: Config, source: models.Source) -> tuple[float | None, dict[str, f
     return default, {"vectors": None, "gain": None, "shift": None, "*": gentle}
 
 
+def evaluation_is_due(cfg: Config, plan: Plan, checkpoints: Checkpoints, step: int) -> bool:
+    """At the start, at the end, and every `--eval-every` steps or else every epoch."""
+    every = cfg.eval_every or plan.steps_per_epoch
+    is_due = step % every == 0 or step == plan.total_steps or checkpoints.best_step is None
+    return is_due and not checkpoints.is_evaluated(step)
+
+
+def save_is_due(cfg: Config, checkpoints: Checkpoints, step: int) -> bool:
+    """At the start, at a new best, and every `--save-every` steps or else at each evaluation and every ten minutes."""
+    if step in (0, checkpoints.best_step):
+        return True
+    if cfg.save_every:
+        return step % cfg.save_every == 0
+    return checkpoints.is_evaluated(step) or checkpoints.minutes_since_save() > 10
+
+
+def train(
+    cfg: Config,
+    world: World,
+    plan: Plan,
+    data: Data,
+    model: Prompted,
+    checkpoints: Checkpoints,
+    own_rates: dict[str, float | None],
+) -> None:
+    """The loop. Kill it at any moment, and the same command goes on from the last checkpoint."""
+    sampler = MegaBatchSampler(len(data.train), cfg.batch_size, cfg.seed)
+    parameters = optim.groups(model, cfg.lr, cfg.weight_decay, own_rates)
+    optimizer = torch.optim.AdamW(parameters, betas=cfg.betas, eps=cfg.eps, fused=True)
+    ds_config = deepspeed_config(cfg, model)
+    engine, optimizer, _, _ = deepspeed.initialize(model=model, optimizer=optimizer, config=ds_config)
+    done = checkpoints.resume(engine)
+
+    def read(index: int, epoch: int) -> dict[str, Any]:
+        return data.train[index]
+
+    def evaluate_and_save(step: int) -> None:
+        if data.dev and evaluation_is_due(cfg, plan, checkpoints, step):
+            scores = evaluation.evaluate(engine, data.dev, cfg, world, stop.check_midway)
+            checkpoints.record(step, scores, cfg.best_metric, cfg.best_direction)
+            metrics.log_evaluation(step, scores)
+        if save_is_due(cfg, checkpoints, step):
+            checkpoints.save(step, state.snapshot(engine))  # a local copy; the adapter is gathered in the background
+
+    end = checkpoints.last_step
+    steps = Steps(
+        sampler, plan, read, model.encoder, world, budget=cfg.micro_tokens, seed=cfg.seed, start=done, end=end
+    )
+    with (
+        log.Metrics(checkpoints.history, world) as metrics,
+        StopRequests(world, cfg.max_minutes, checkpoints, cfg.stall_minutes) as stop,
+    ):
+        evaluate_and_save(done)
+        for step in steps:
+            try:
+                for batch in step.micro_batches:
+                    summed = engine(**model.collate(batch))
+                    engine.backward(summed * step.scale, scale_wrt_gas=False)
+                    metrics.add(loss=summed / step.weight)
+            except torch.OutOfMemoryError as error:
+                steps.repeat_smaller(engine, error)
+                metrics.discard()
+                continue
+            optim.set_lr(optimizer, step.lr_factor)
+            engine.step()
+            metrics.log(step.number, step.counts, **optim.report(engine))
+            evaluate_and_save(step.number)
+            if step.number < end:
+                stop.check()  # on a signal or at --max-minutes: saves, and leaves
+        checkpoints.finish()
+    log.say(checkpoints.summary())
+
+
 def main(cfg: Config) -> Path:
+    """Check the data and the model, then train. Returns the run folder."""
     world = distributed.start(cfg)
     for name in cfg.metrics:
         evaluation.find(name)
-    train, dev = data.load(cfg, world)
+    data = Data(*tables.load(cfg, world))
     source = models.fetch(cfg, world)
     default_lr, own_rates = rates(cfg, source)
     cfg = resolve(cfg, source, world, default_lr)
-    encoder = data.Encoder(source, train.facts["classes"], cfg)
+    encoder = tables.Encoder(source, data.train.facts["classes"], cfg)
     if cfg.dry_run:
-        encoder.show(train[0])
+        encoder.show(data.train[0])
         return run_path(cfg)
+    earlier = world.on_main(lambda: kinds.Earlier(cfg, source.width))
 
-    plan, earlier = schedule.plan(len(train), vars(cfg)), world.on_main(lambda: kinds.Earlier(cfg, source.width))
-    fixed = {"data": train, "base model": source, "input format": encoder, "set of earlier prompts": earlier}
-    with checkpoint.Run(cfg, world, plan, fixed, dev, extras=[encoder.save, earlier.save]) as run:
-        model = build_model(cfg, source, encoder, earlier, lora.starting_adapter(run))
-        adamw = optim.adamw(model, cfg, own_rates)
-        engine, optimizer, _, _ = deepspeed.initialize(
-            model=model, optimizer=adamw, config=deepspeed_config(cfg, model)
-        )
-        done = run.resume(engine)
-
-        def evaluate_and_save() -> None:
-            if run.evaluation_due:
-                run.record(evaluation.evaluate(engine, dev, cfg, world, run.stop.check))
-            run.save_if_due()
-
-        evaluate_and_save()
-        for step in batches.steps(plan, lambda index, epoch: train[index], encoder, cfg, world, done):
-            total = torch.zeros((), device=world.device)
-            for batch in step.micro_batches:
-                loss = engine(**model.collate(batch)) * step.scale
-                engine.backward(loss, scale_wrt_gas=False)
-                total += loss.detach()
-            optim.set_lr(optimizer, step.lr_factor)
-            engine.step()
-            run.log(step, total)
-            evaluate_and_save()
-        run.finish()
-    return run.path
+    plan = schedule.plan(len(data.train), vars(cfg))
+    fixed = {"data": data.train, "base model": source, "input format": encoder, "set of earlier prompts": earlier}
+    identity = identify(cfg, plan, fixed, data.dev, recipe=__file__)
+    side_files = [encoder.save, earlier.save]
+    if cfg.full:
+        side_files.insert(0, source.copy_tokenizer)
+    with Checkpoints(run_path(cfg), identity, world, cfg.keep, side_files) as checkpoints:
+        adapter = lora.starting_adapter_of(cfg.init_from, checkpoints.newest, world)
+        model = build_model(cfg, source, encoder, earlier, adapter)
+        train(cfg, world, plan, data, model, checkpoints, own_rates)
+    return checkpoints.path
 
 
 if __name__ == "__main__":

@@ -15,10 +15,10 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from benchmarks.ranks import Job
-from engine import checkpoint, distributed, state
+from engine import checkpoint, state
 from engine.config import flags
 from engine.errors import Stopped, UserError
-from engine.log import tracking
+from engine.log import Metrics, tracking
 
 import deepspeed
 import psutil
@@ -52,21 +52,25 @@ def recipe(name):
 
 def call(**options):
     module = recipe(options.pop("recipe", "lora_rerank"))
-    settings = distributed.start().on_main(lambda: vars(flags.parse(module.Config, words(options))))
-    return module.main(module.Config(**settings))
+    return module.main(flags.on_every_rank(module.Config, words(options)))
 
 
 @contextlib.contextmanager
 def after_step(number, action):
-    """Call `action(run)` when a step has been logged."""
-    log = checkpoint.Run.log
+    """Call `action(checkpoints)` when a step has been logged."""
+    resumed, resume, write_row = [], checkpoint.Checkpoints.resume, Metrics.log
 
-    def then(run, step, loss):
-        log(run, step, loss)
-        if step.number == number:
-            action(run)
+    def noting(checkpoints, engine):
+        resumed.append(checkpoints)
+        return resume(checkpoints, engine)
 
-    with patch.object(checkpoint.Run, "log", then):
+    def then(metrics, step, *args, **values):
+        row = write_row(metrics, step, *args, **values)
+        if step == number:
+            action(resumed[-1])
+        return row
+
+    with patch.object(checkpoint.Checkpoints, "resume", noting), patch.object(Metrics, "log", then):
         yield
 
 
@@ -78,8 +82,8 @@ def scenario(stop_at=None, patches=contextlib.nullcontext, **options):
         deepspeed.initialize,
     )
 
-    def signal_last_rank(run):
-        if run.world.rank == run.world.size - 1:
+    def signal_last_rank(checkpoints):
+        if checkpoints.world.rank == checkpoints.world.size - 1:
             os.kill(os.getpid(), signal.SIGUSR1)
 
     def watched(**arguments):
@@ -99,7 +103,7 @@ def scenario(stop_at=None, patches=contextlib.nullcontext, **options):
         except (UserError, Stopped) as error:
             outcome.error = str(error)
     for engine, *_ in engines:
-        model = checkpoint.tensors.shipped(engine)
+        model = state.shipped_model(engine.module)
         live = state.gather_adapter(model) if hasattr(model, "peft_config") else state.gather(state.model_shards(model))
         outcome.live = {name: tensor.float().numpy() for name, tensor in live.items()}
         engine.destroy()
@@ -119,12 +123,12 @@ def _all(many):
 
 def on_ranks(ranks, function, *args, seconds=240):
     """Every rank's result."""
-    with tempfile.NamedTemporaryFile("r") as log:
+    with tempfile.NamedTemporaryFile("r") as output:
         try:
-            codes, results = Job(function, *args, ranks=ranks, log=log.name).finish(seconds)
+            codes, results = Job(function, *args, ranks=ranks, log=output.name).finish(seconds)
         except TimeoutError:
             codes = "a hang"
-        assert codes == [0] * ranks, f"{codes}\n{log.read()[-5000:]}"
+        assert codes == [0] * ranks, f"{codes}\n{output.read()[-5000:]}"
     return results
 
 
@@ -193,8 +197,8 @@ def wait_for(condition, seconds=120):
 def process(*command, log, cwd=ROOT, **env):
     """A command as a user would run it. Whatever is left of it is ended with the block."""
     inherited = {k: v for k, v in os.environ.items() if k not in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT")}
-    env = inherited | {"PATH": f"{BIN}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
-    env |= {name: str(value) for name, value in env.items()}
+    paths = {"PATH": f"{BIN}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
+    env = inherited | paths | {name: str(value) for name, value in env.items()}
     with open(log, "a") as output:
         options = {"stdout": output, "stderr": output, "cwd": cwd, "env": env, "start_new_session": True}
         # A shell's background job ignores SIGINT and hands that on, where a user's terminal does not.

@@ -13,7 +13,8 @@ from unittest.mock import patch
 
 from benchmarks.ranks import Job
 from engine import checkpoint, cli, state
-from engine.checkpoint import folder, store, tensors
+from engine.checkpoint import folder, store
+from engine.distributed import StopRequests
 from recipes import lora_rerank
 
 import pytest
@@ -59,7 +60,10 @@ def during_save(owner, name, nth, fault):
             fault()
         return result
 
-    with patch.object(owner, name, faulty), rig.after_step(2, lambda run: (run.writing.result(), armed.append(1))):
+    with (
+        patch.object(owner, name, faulty),
+        rig.after_step(2, lambda checkpoints: (checkpoints.wait(), armed.append(1))),
+    ):
         yield
 
 
@@ -73,7 +77,7 @@ def no_space():
 
 def phase(name, fault=die):
     owner, function, nth = {
-        "gathered": (state, "gather_adapter", 1),
+        "gathered": (state.shards, "gather", 1),
         "weights written": (store, "write_tensors", 1),
         "sealed": (store, "seal", 1),
         "committed": (pathlib.Path, "rename", 1),
@@ -104,7 +108,7 @@ def test_a_full_disk_ends_all_ranks_with_the_cause_and_deletes_nothing(base, ful
 
 
 def rank_1_raises():
-    return rig.after_step(2, lambda run: 1 / (run.world.rank - 1) if run.world.rank else time.sleep(600))
+    return rig.after_step(2, lambda checkpoints: 1 / 0 if checkpoints.world.rank else time.sleep(600))
 
 
 def test_a_failing_rank_ends_the_job_with_its_reason(base):
@@ -122,27 +126,29 @@ def test_out_of_memory_says_what_to_change(base):
 
 
 @contextlib.contextmanager
-def slow_rank_and_slow_disk():
-    seen, snapshot, write = [], tensors.snapshot, store.write_tensors
+def slow_rank_and_slow_disk(out):
+    seen, snapshot, write = [], state.snapshot, store.write_tensors
 
-    def late(engine, path, *args):
-        if engine.global_rank == 1:
+    def late(engine):
+        if engine.global_rank == 1 and engine.global_steps == 1:
             time.sleep(0.2)
-            assert not path.exists()  # nothing is published before this rank's state is in
-        return snapshot(engine, path, *args)
+            assert not (out / "checkpoint-1").exists()  # nothing is published before this rank's state is in
+        return snapshot(engine)
 
     def held(path, content):
         if path.parent.name.endswith("checkpoint-1"):  # training goes on meanwhile, or this would never end
             seen.append(rig.wait_for(lambda: len(rig.history(path.parents[1])) > 2, 20))
         write(path, content)
 
-    with patch.object(tensors, "snapshot", late), patch.object(store, "write_tensors", held):
+    with patch.object(state, "snapshot", late), patch.object(store, "write_tensors", held):
         yield seen
 
 
 def test_saves_wait_for_every_rank_and_training_does_not_wait_for_the_disk(base, tmp_path):
     slow, plain = rig.launch(
-        2, base | {"patches": slow_rank_and_slow_disk, "keep": 0}, base | {"out": tmp_path / "plain", "keep": 0}
+        2,
+        base | {"patches": functools.partial(slow_rank_and_slow_disk, base["out"]), "keep": 0},
+        base | {"out": tmp_path / "plain", "keep": 0},
     )
     assert slow.seen == [True, True]
     rig.assert_close(rig.tensors(slow.out / "checkpoint-1"), rig.tensors(plain.out / "checkpoint-1"), 0)
@@ -226,8 +232,14 @@ def test_a_non_finite_update_is_skipped_everywhere_and_several_end_the_run(base,
     assert "5 updates in a row" in ended.error
 
 
+@contextlib.contextmanager
 def time_runs_out():
-    return rig.after_step(2, lambda run: setattr(run.stop, "deadline", time.time() + run.stop.longest_gap / 2))
+    made, enter = [], StopRequests.__enter__
+    with (
+        patch.object(StopRequests, "__enter__", lambda stop: made.append(stop) or enter(stop)),
+        rig.after_step(2, lambda _: setattr(made[0], "deadline", time.time() + made[0].longest_gap / 2)),
+    ):
+        yield
 
 
 @contextlib.contextmanager

@@ -41,7 +41,7 @@ def _gather_everywhere(base, folders):
                 engine(torch.ones(1, 4, dtype=torch.long))
             with Collectives() as counted:
                 whole = state.gather_adapter(model)
-            with patch.object(state, "BUCKET_BYTES", 400), Collectives() as in_buckets:
+            with patch.object(state.shards, "BUCKET_BYTES", 400), Collectives() as in_buckets:
                 assert state.gather_adapter(model).keys() == whole.keys()
             found[stage, kind] = (
                 {name: t.numpy() for name, t in whole.items()},
@@ -104,7 +104,7 @@ def _alone_in_a_foreign_loop(base, adapter, folder):
         patch.object(second.optimizer, "swap_optimizer", True),
     ):
         with change, pytest.raises(UserError) as refusal:
-            zero.optimizer_shards(second)
+            zero.live_state(second)
         refusals.append(str(refusal.value))
     return step, train(first, 1), train(second, 1), refusals
 

@@ -130,9 +130,9 @@ def _long_scores_around_initialize(folder, stage):
     source = models.fetch(cfg, world)
     cfg = resolve(cfg, source, world)
     model = models.ready(models.load(source, cfg, transformers.AutoModelForCausalLM), cfg)
-    engine = deepspeed.initialize(model=model, optimizer=optim.adamw(model, cfg), config=deepspeed_config(cfg, model))[
-        0
-    ]
+    engine = deepspeed.initialize(
+        model=model, optimizer=torch.optim.AdamW(optim.groups(model, cfg.lr)), config=deepspeed_config(cfg, model)
+    )[0]
     ids = torch.arange(250)[None]
     with torch.no_grad():
         before = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)(ids).logits

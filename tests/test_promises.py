@@ -5,6 +5,7 @@ import json
 from unittest.mock import patch
 
 from engine import checkpoint
+from engine.log import HigherIsBetter
 
 import peft
 import pytest
@@ -35,10 +36,15 @@ RECIPES = {
 
 @contextlib.contextmanager
 def peak_at_step_2():
-    record = checkpoint.Run.record
-    with patch.object(
-        checkpoint.Run, "record", lambda run, found: record(run, {"dev/peak": -abs(run.at.step - 2), **found})
-    ):
+    record = checkpoint.Checkpoints.record
+
+    def with_a_peak(checkpoints, step, scores, *choice):
+        found = dict(scores)
+        scores.clear()
+        scores.update({"dev/peak": HigherIsBetter(-abs(step - 2)), **found})
+        record(checkpoints, step, scores, *choice)
+
+    with patch.object(checkpoint.Checkpoints, "record", with_a_peak):
         yield
 
 
@@ -99,4 +105,4 @@ def test_promises(name, model, tmp_path):
     for alias in ("best", "last"):
         key, value = stock_metric(name, model(kind), out / alias, dev)
         assert json.loads((out / alias / "manifest.json").read_text())["metrics"][key] == pytest.approx(value, abs=1e-5)
-    assert {path.suffix for path in out.rglob("[!.]*.*")} <= {".json", ".jsonl", ".safetensors", ".jinja"}
+    assert {path.suffix for path in out.rglob("[!.]*.*")} <= {".json", ".jsonl", ".safetensors", ".jinja", ".py"}

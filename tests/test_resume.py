@@ -57,7 +57,7 @@ def fp16_allowed():
 
 @contextlib.contextmanager
 def small_buckets():
-    with patch.object(state, "BUCKET_BYTES", 9000):
+    with patch.object(state.shards, "BUCKET_BYTES", 9000):
         yield
 
 
@@ -171,8 +171,8 @@ def test_a_run_is_saved_with_its_values_and_hands_on_neither_a_time_limit_nor_tr
 
 @contextlib.contextmanager
 def breaks_after_step_2():
-    steps = batches.steps
-    with patch.object(batches, "steps", lambda *args: itertools.takewhile(lambda s: s.number <= 2, steps(*args))):
+    every = batches.Steps.__iter__
+    with patch.object(batches.Steps, "__iter__", lambda steps: itertools.islice(every(steps), 2)):
         yield
 
 

@@ -1,9 +1,12 @@
 """Checkpoints that are adapter-sized, pickle-free, atomic and independent of the layout. See docs/checkpoints.md.
 
-`save` and `load` work alone, in anyone's loop. `Run` keeps a whole run folder with them.
+`save` and `load` work alone, in anyone's loop. `Checkpoints` keeps a whole run folder.
 """
 
-from engine.checkpoint.run import Run, origin
+from engine.checkpoint.folder import start_of
+from engine.checkpoint.identity import Identity
+from engine.checkpoint.manager import Checkpoints
+from engine.checkpoint.store import trained_beside
 from engine.checkpoint.tensors import load, save
 
-__all__ = ["Run", "load", "origin", "save"]
+__all__ = ["Checkpoints", "Identity", "load", "save", "start_of", "trained_beside"]

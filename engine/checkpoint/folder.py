@@ -1,5 +1,9 @@
-"""A run folder: its lock, its checkpoints, their aliases and their pruning. Rank 0 only."""
+"""A run folder: its lock, its checkpoints, their aliases and their pruning. Rank 0 only.
 
+An *alias* is `first/`, `best/` or `last/`: a self-contained copy of a checkpoint, which outlives pruning.
+"""
+
+import difflib
 import fcntl
 import json
 import re
@@ -14,13 +18,30 @@ from engine import files, log
 from engine.checkpoint import store
 from engine.errors import UserError
 
-CONFIG, ALIASES = "config.json", ("first", "best", "last")
+CONFIG = "config.json"
+ALIASES = ("first", "best", "last")
+
+
+def _numbered(folder: Path, stem: str, suffix: str = "") -> dict[int, Path]:
+    pattern = re.compile(rf"{stem}-(0|[1-9][0-9]*){re.escape(suffix)}")
+    matches = filter(None, (pattern.fullmatch(path.name) for path in folder.glob(f"{stem}-*")))
+    return dict(sorted((int(match[1]), folder / match[0]) for match in matches))
 
 
 def checkpoints(folder: Path) -> dict[int, Path]:
     """By step, oldest first."""
-    named = (path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-(0|[1-9][0-9]*)", path.name))
-    return dict(sorted((int(path.name.partition("-")[2]), path) for path in named))
+    return _numbered(folder, "checkpoint")
+
+
+def aliases(folder: Path) -> list[Path]:
+    """Those that there are."""
+    return [folder / name for name in ALIASES if (folder / name).exists()]
+
+
+def _manifest(path: Path) -> dict[str, Any]:
+    with suppress(UserError):
+        return store.read_manifest(path)
+    return {}
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -38,6 +59,23 @@ def saved_settings(folder: Path) -> dict[str, Any]:
     return read_config(folder) if checkpoints(folder) or (folder / "last").exists() else {}
 
 
+def start_of(folder: Path, started_from: str | None) -> Path | None:
+    """The checkpoint whose input settings a run inherits: its own newest, or else the one that it starts from."""
+    for path in reversed(checkpoints(folder).values()):
+        with suppress(store.Damaged):
+            store.verify(path, "*.json")
+            return path
+    return Path(started_from) if started_from else None
+
+
+def _refuse_to_overwrite(folder: Path, owner: str) -> None:
+    is_ours = read_config(folder) if owner == CONFIG else (folder / owner).exists()
+    names = (CONFIG, "metrics.jsonl", *ALIASES)
+    taken = [folder / name for name in names if (folder / name).exists()] + list(checkpoints(folder).values())
+    if taken and not is_ours:
+        raise UserError(f"{folder} holds {taken[0].name} but no zeroloop {owner}: choose another --out")
+
+
 def lock(folder: Path, owner: str = CONFIG) -> IO[str]:
     """Claim the folder until the returned file is closed. The system lifts the lock of a process that dies.
 
@@ -45,10 +83,7 @@ def lock(folder: Path, owner: str = CONFIG) -> IO[str]:
     """
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        taken = [folder / name for name in (CONFIG, "metrics.jsonl", *ALIASES) if (folder / name).exists()]
-        if not (read_config(folder) if owner == CONFIG else (folder / owner).exists()):
-            for path in (*taken, *checkpoints(folder).values()):
-                raise UserError(f"{folder} holds {path.name} but no zeroloop {owner}: choose another --out")
+        _refuse_to_overwrite(folder, owner)
         file = (folder / ".lock").open("w")
     except OSError as error:
         raise UserError(f"--out {folder}: {error.strerror}") from None
@@ -65,32 +100,32 @@ def lock(folder: Path, owner: str = CONFIG) -> IO[str]:
 
 def newest_whole(folder: Path) -> Path | None:
     """The checkpoint to resume from. Damaged ones that the run would use are named and set aside, never deleted."""
-    run_id, aliases = read_config(folder).get("run_id"), [folder / name for name in ALIASES if (folder / name).exists()]
-    steps = {path: step for step, path in checkpoints(folder).items()} | {
-        p: _manifest(p).get("step", -1) for p in aliases
-    }
-    newest, damaged = None, []
+    run_id = read_config(folder).get("run_id")
+    steps = {path: step for step, path in checkpoints(folder).items()}
+    steps |= {path: _manifest(path).get("step", -1) for path in aliases(folder)}
+    newest = None
+    best_step = None
+    damaged = []
     for path in sorted(steps, key=lambda path: -steps[path]):
-        if newest and path not in aliases and steps[path] != _manifest(newest)["best"].get("step"):
+        would_be_used = newest is None or path.name in ALIASES or steps[path] == best_step
+        if not would_be_used:
             continue
         try:
-            if store.verify(path).get("run_id") != run_id:
+            manifest = store.verify(path)
+            if manifest.get("run_id") != run_id:
                 raise store.Damaged(f"{path} belongs to another run")
-            newest = newest or path
         except store.Damaged as error:
             log.warn(f"passing over {path.name}: {error}")
             damaged.append(path)
+            continue
+        if newest is None:
+            newest = path
+            best_step = manifest["best"].get("step")
     if damaged and not newest:
         raise UserError(f"{folder} has no whole checkpoint: restore one, or start again in another --out")
     for path in damaged:
         path.rename(folder / f"damaged-{path.name}-{uuid.uuid4().hex[:6]}")
     return newest
-
-
-def _manifest(path: Path) -> dict[str, Any]:
-    with suppress(UserError):
-        return store.read_manifest(path)
-    return {}
 
 
 def find(folder: Path, step: int) -> list[Path]:
@@ -99,20 +134,32 @@ def find(folder: Path, step: int) -> list[Path]:
     return [path for path in paths if _manifest(path).get("step") == step]
 
 
-def point(folder: Path, alias: str, step: int) -> None:
-    """Make `alias` a self-contained copy of a step's checkpoint."""
-    for source in find(folder, step)[:1]:
-        if (manifest := _manifest(source)) not in ({}, _manifest(folder / alias)):
-            theirs = _foreign(folder / alias)
-            with store.staged(folder / alias) as stage:
-                for path in (*theirs, *(source / name for name in (*manifest["files"], store.MANIFEST))):
-                    (shutil.copytree if path.is_dir() else files.link_or_copy)(path, stage / path.name)
+def _ours(manifest: dict[str, Any]) -> set[str]:
+    """The names at the top of a checkpoint that the run wrote."""
+    return {store.MANIFEST, *(name.partition("/")[0] for name in manifest["files"])}
 
 
 def _foreign(path: Path) -> list[Path]:
     """What someone else has put into one of our checkpoints."""
-    ours = {*_manifest(path).get("files", ()), store.MANIFEST}
-    return [entry for entry in path.iterdir() if entry.name not in ours] if _manifest(path) else []
+    manifest = _manifest(path)
+    return [entry for entry in path.iterdir() if entry.name not in _ours(manifest)] if manifest else []
+
+
+def point(folder: Path, alias: str, step: int) -> None:
+    """Make `alias` a self-contained copy of a step's checkpoint."""
+    sources = find(folder, step)
+    if not sources:
+        return
+    manifest = _manifest(sources[0])
+    if manifest == _manifest(folder / alias):
+        return
+    entries = [*_foreign(folder / alias), *(sources[0] / name for name in _ours(manifest))]
+    with store.staged(folder / alias) as stage:
+        for path in entries:
+            if path.is_dir():
+                shutil.copytree(path, stage / path.name)
+            else:
+                files.link_or_copy(path, stage / path.name)
 
 
 def prune(folder: Path, keep: int, spare: Collection[int]) -> None:
@@ -122,3 +169,22 @@ def prune(folder: Path, keep: int, spare: Collection[int]) -> None:
     for step, path in ours[:-keep]:
         if step not in spare and not path.is_symlink() and not _foreign(path):
             shutil.rmtree(path.rename(folder / (store.STAGED + path.name)))  # never half a checkpoint under its name
+
+
+def keep_recipe(folder: Path, text: str, step: int) -> None:
+    """Keep the recipe that takes the steps after `step` as `recipe-STEP.py`, and show how it differs from the last."""
+    copies = _numbered(folder, "recipe", ".py")
+    if copies:
+        last = copies[max(copies)]
+        former = last.read_text(encoding="utf-8")
+        if former != text:
+            lines = difflib.unified_diff(former.splitlines(), text.splitlines(), str(last), "now", n=1, lineterm="")
+            log.warn(
+                "\n".join([f"the recipe has changed, and the run goes on under the new one from step {step}", *lines])
+            )
+    for start, path in copies.items():
+        if start > step:  # it took steps that are now taken again
+            path.unlink()
+    in_force = [path for start, path in copies.items() if start <= step]
+    if not in_force or in_force[-1].read_text(encoding="utf-8") != text:
+        files.write_text(folder / f"recipe-{step}.py", text)

@@ -5,6 +5,7 @@ import fnmatch
 import json
 import shutil
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-FORMAT = 1
-MANIFEST, ADAPTER = "manifest.json", "adapter_model.safetensors"
-STAGED, REPLACED = ".staged-", ".replaced-"  # prefixes of folders that are on their way in and out
+FORMAT = 2
+MANIFEST = "manifest.json"
+ADAPTER = "adapter_model.safetensors"
+BESIDE = "beside.safetensors"  # what trained outside the PEFT or transformers model
+STATE = "state.safetensors"  # the tensors of a loop's own state
+STAGED = ".staged-"  # starts the name of a folder that is on its way in
+REPLACED = ".replaced-"  # and of one on its way out
+_DIGESTS: dict[tuple[int, ...], str] = {}
 
 
 class Damaged(UserError):
@@ -26,39 +32,63 @@ class Damaged(UserError):
 
 
 @contextmanager
+def writing(target: Path) -> Iterator[None]:
+    """Have a failure of the disk within the block name `target`."""
+    try:
+        yield
+    except OSError as error:
+        cause = str(error.strerror).removesuffix(f" while writing {target}")
+        raise OSError(error.errno, f"{cause} while writing {target}") from error
+
+
+@contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """Yield an empty folder that becomes `target` when the block ends, and vanishes if it fails."""
-    stage, old = (target.with_name(prefix + target.name) for prefix in (STAGED, REPLACED))
+    """Yield an empty folder that takes the place of `target` when the block ends, and vanishes if it fails."""
+    stage = target.with_name(STAGED + target.name)
+    old = target.with_name(REPLACED + target.name)
     shutil.rmtree(stage, ignore_errors=True)
     try:
-        stage.mkdir(parents=True)
-        yield stage
-        for path in (*stage.rglob("*"), stage):
-            files.sync(path)
-        if target.exists():  # a kill between the two renames is undone by `recover`
+        with writing(target):
+            stage.mkdir(parents=True)
+            yield stage
+            for path in (*stage.rglob("*"), stage):
+                files.sync(path)
+            if target.exists():  # a kill between the two renames is undone by `put_back`
+                shutil.rmtree(old, ignore_errors=True)
+                target.rename(old)
+            stage.rename(target)
+            files.sync(target.parent)
             shutil.rmtree(old, ignore_errors=True)
-            target.rename(old)
-        stage.rename(target)
-        files.sync(target.parent)
-        shutil.rmtree(old, ignore_errors=True)
-    except OSError as error:
-        raise OSError(error.errno, f"{error.strerror} while writing {target}") from error
     finally:
         shutil.rmtree(stage, ignore_errors=True)
 
 
+def put_back(target: Path) -> None:
+    """Undo a kill that came when `staged` had moved `target` away, and its successor not yet in."""
+    old = target.with_name(REPLACED + target.name)
+    if old.exists() and not target.exists():
+        old.rename(target)
+
+
 def recover(folder: Path) -> None:
-    """Clear up after a process that was killed inside `staged`."""
+    """Clear up a folder of ours after a process that was killed inside `staged`."""
     for old in folder.glob(REPLACED + "*"):
-        if not (target := folder / old.name.removeprefix(REPLACED)).exists():
-            old.rename(target)
+        put_back(folder / old.name.removeprefix(REPLACED))
     for leftover in (*folder.glob(REPLACED + "*"), *folder.glob(STAGED + "*")):
         shutil.rmtree(leftover)
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    if broken := [name for name, tensor in tensors.items() if not _is_sound(tensor)]:
-        raise UserError(f"{broken[0]} is empty or not finite, so this state is not saved: lower --lr")
+def _is_sound(tensor: Tensor) -> bool:
+    if not tensor.numel():
+        return False
+    return not tensor.is_floating_point() or all(end.isfinite() for end in tensor.aminmax())
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], must_be_finite: bool = True) -> None:
+    """One safetensors file. Weights that are empty or not finite are refused."""
+    for name, tensor in tensors.items():
+        if must_be_finite and not _is_sound(tensor):
+            raise UserError(f"{name} is empty or not finite, so this state is not saved: lower --lr")
     try:
         save_file(dict(tensors), path, metadata={"format": "pt"})
     except SafetensorError as error:
@@ -66,20 +96,37 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it readable by its owner alone
 
 
-def _is_sound(tensor: Tensor) -> bool:
-    return tensor.numel() > 0 and (not tensor.is_floating_point() or all(x.isfinite() for x in tensor.aminmax()))
+def _digest(path: Path) -> str:
+    """A process hashes the same bytes once, under whichever of their hard links it meets them."""
+    stat = path.stat()
+    key = stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns
+    if path.suffix != ".safetensors" or key not in _DIGESTS:
+        _DIGESTS[key] = files.file_digest(path)
+    return _DIGESTS[key]
 
 
-def seal(stage: Path, manifest: Mapping[str, Any]) -> None:
-    listed = {p.name: {"bytes": p.stat().st_size, "sha256": files.file_digest(p)} for p in sorted(stage.iterdir())}
-    content = json.loads(files.to_json({"format": FORMAT, **manifest, "files": listed}))
+def entry(path: Path) -> dict[str, Any]:
+    """What a manifest says of a file."""
+    return {"bytes": path.stat().st_size, "sha256": _digest(path)}
+
+
+def seal(stage: Path, manifest: Mapping[str, Any], entries: Mapping[str, Any] | None = None) -> None:
+    """Write the manifest, with every file's checksum and its own. `entries` has those that other ranks have made."""
+    listed = dict(entries or {})
+    for path in stage.rglob("*"):
+        name = path.relative_to(stage).as_posix()
+        if path.is_file() and name not in listed:
+            listed[name] = entry(path)
+    content = json.loads(files.to_json({**manifest, "format": FORMAT, "files": dict(sorted(listed.items()))}))
     (stage / MANIFEST).write_text(files.to_json(content | {"sha256": files.digest(content)}))
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
+    """The manifest of the checkpoint at `path`, of any format that there has been."""
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
-        version, checksum = manifest["format"], manifest.pop("sha256")
+        version = manifest["format"]
+        checksum = manifest.pop("sha256")
     except (OSError, ValueError, KeyError, TypeError):
         raise Damaged(f"{path} has no readable {MANIFEST}") from None
     if checksum != files.digest(manifest):
@@ -92,18 +139,35 @@ def read_manifest(path: Path) -> dict[str, Any]:
 def verify(path: Path, pattern: str = "*") -> dict[str, Any]:
     """The manifest of a checkpoint whose files, or those that match, are whole."""
     manifest = read_manifest(path)
-    for name in fnmatch.filter(manifest["files"], pattern):
+
+    def check(name: str) -> None:
         if not (path / name).is_file():
             raise Damaged(f"{path / name} is missing")
-        if files.file_digest(path / name) != manifest["files"][name]["sha256"]:
+        if _digest(path / name) != manifest["files"][name]["sha256"]:
             raise Damaged(f"{path / name} fails its checksum")
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(check, fnmatch.filter(manifest["files"], pattern)))
     return manifest
 
 
-def open_tensors(path: Path, pattern: str) -> dict[str, Any]:
+def open_tensors(path: Path, pattern: str) -> dict[str, safe_open]:
     """The open file that holds each tensor, among the safetensors files that match."""
     try:
         handles = [safe_open(file, "pt") for file in sorted(path.glob(pattern))]
     except SafetensorError as error:
         raise Damaged(f"{path / pattern} can't be read: {error}") from None
     return {name: handle for handle in handles for name in handle.keys()}  # noqa: SIM118
+
+
+def trained_beside(folder: Path) -> list[str]:
+    """The tensors that trained outside a checkpoint's adapter or model, which PEFT and transformers don't load."""
+    if not (folder / MANIFEST).exists() or read_manifest(folder)["format"] > 1:
+        return list(open_tensors(folder, BESIDE))
+    # Format 1 has them only as masters.
+    masters = [key for key in open_tensors(folder, "optimizer*.safetensors") if key.startswith("master/")]
+    names = [key.removeprefix("master/") for key in masters]
+    if (folder / ADAPTER).exists():
+        return [name for name in names if not {"base_model", "prompt_encoder"} & set(name.split("."))]
+    shipped = open_tensors(folder, "model*.safetensors")
+    return [name for name in names if name not in shipped and name.partition(".")[2] not in shipped]

@@ -1,108 +1,97 @@
-"""An engine's weights and optimizer state, into a checkpoint and out of one, by parameter name."""
+"""`save` and `load`: an engine's weights and optimizer state, by parameter name, in anyone's loop."""
 
-import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from engine import distributed, files, state, zero
-from engine.checkpoint import store
+from engine import distributed, state, zero
+from engine.checkpoint import own, store, writing
+from engine.checkpoint.own import Packed
 from engine.errors import UserError
+from engine.state.contents import own_buffers
 
-from peft import PeftModel
-from torch import Tensor
-from transformers import PreTrainedModel
-
-Extras = Callable[[Path], Any]  # writes more files into a checkpoint
-Files = Iterable[tuple[str, dict[str, Tensor]]]
+from deepspeed import DeepSpeedEngine
+from safetensors import safe_open
+from safetensors.torch import load_file
 
 
-def shipped(engine: Any) -> Any:
-    """The PEFT or transformers model inside the engine."""
-    for module in engine.module.modules():
-        if isinstance(module, PeftModel | PreTrainedModel):
-            return module
-    raise UserError("a checkpoint needs a PEFT or transformers model inside the engine")
+def _refuse_a_foreign_folder(path: Path) -> None:
+    if path.exists() and not (path / store.MANIFEST).exists() and (path.is_file() or any(path.iterdir())):
+        raise UserError(f"{path} is not a checkpoint, and saving would replace it: name a new folder")
 
 
-def _stream(stem: str, shards: Mapping[str, zero.Shard], index: dict[str, str]) -> Iterator[tuple[str, Any]]:
-    parts = list(state.buckets(shards))
-    for at, bucket in enumerate(parts, 1):
-        name = f"{stem}-{at:05}-of-{len(parts):05}.safetensors" if len(parts) > 1 else f"{stem}.safetensors"
-        index.update(dict.fromkeys(bucket, name))
-        distributed.start().gather(None)  # wait for rank 0's disk here, where no timeout runs
-        yield name, state.gather(bucket)
+def save(engine: DeepSpeedEngine, path: str | Path, **notes: object) -> None:
+    """Collective. Write a checkpoint in place of any that is at `path`, and return once it is on disk.
 
-
-def snapshot(engine: Any, path: Path, manifest: Mapping[str, Any], extras: Extras | None = None) -> Callable[[], None]:
-    """Collective. Take the state out of the engine, and return what is left for rank 0 to do, on any thread.
-
-    An adapter is copied, and all its writing is left. A full model is written here, one bucket at a time.
+    `load` gives `notes` back as rank 0 had them: a step, say, or tensors of your own.
     """
-    model, counters = shipped(engine), zero.counters(engine)
-    # Before the first update the moments are all zero, and are left out.
-    optimizer = zero.optimizer_shards(engine, zero.KINDS if counters["adam_step"] else zero.KINDS[:1])
-    manifest = copy.deepcopy({**manifest, **counters})
-    index: dict[str, str] = {}
-
-    def write(contents: Files, configs: Iterable[Any]) -> None:
-        with store.staged(path) as stage:
-            for name, tensors in contents:
-                store.write_tensors(stage / name, tensors)
-            if len(set(index.values())) > 1:
-                listing = {"metadata": {}, "weight_map": index}
-                (stage / "model.safetensors.index.json").write_text(files.to_json(listing))
-            for config in configs:
-                config.save_pretrained(stage)
-            if extras:
-                extras(stage)
-            store.seal(stage, manifest)
-
-    if isinstance(model, PeftModel):
-        config = copy.copy(model.active_peft_config)
-        config.inference_mode = True
-        copies = [(store.ADAPTER, state.gather_adapter(model)), ("optimizer.safetensors", state.gather(optimizer))]
-        return lambda: write(copies, [config])
-
-    config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], model.dtype
-    streams = _stream("model", state.model_shards(model), index), _stream("optimizer", optimizer, {})
-    contents = (entry for stream in streams for entry in stream)
-    if engine.global_rank == 0:
-        write(contents, [config, model.generation_config] if model.can_generate() else [config])
-    for _ in contents:  # the other ranks' side of the collectives
-        pass
-    return lambda: None
+    world = distributed.current()
+    world.on_main(lambda: _refuse_a_foreign_folder(Path(path)))
+    packed = Packed()
+    plain = {}
+    for name, value in notes.items():
+        if own.holds_tensors(value):
+            packed.add(name, value)
+        else:
+            plain[name] = value
+    writing.write(state.snapshot(engine), Path(path), plain, packed, world)
 
 
-def save(engine: Any, path: str | Path, **notes: Any) -> None:
-    """Collective. Write a checkpoint, with `notes` (a step, say) in its manifest, and return once it is on disk."""
-    distributed.start().on_main(snapshot(engine, Path(path), notes))
+def read_own(path: Path, manifest: Mapping[str, Any]) -> Packed:
+    """The loop's own state in a checkpoint that has been verified. Not collective."""
+    tensors = load_file(path / store.STATE) if store.STATE in manifest["files"] else {}
+    return Packed(manifest.get("own", {}), tensors)
 
 
-def load(engine: Any, path: str | Path, optimizer: bool = True) -> dict[str, Any]:
-    """Collective. Restore the weights, and the optimizer unless told not to, on any layout. Returns the manifest.
+def _check_optimizer(engine: DeepSpeedEngine, path: Path, manifest: Mapping[str, Any]) -> None:
+    saved = manifest.get("optimizer", {"kind": "Adam"})["kind"]
+    live = zero.optimizer_kind(engine)
+    if manifest["adam_step"] and saved != live:
+        raise UserError(f"{path} holds the state of {saved}, not of {live}: start a new run from it with --init-from")
 
-    Only rank 0 reads the folder.
+
+def _restore_small_state(engine: DeepSpeedEngine, small: Mapping[str, Any], optimizer: bool) -> None:
+    for name, buffer in own_buffers(engine.module).items():
+        if name in small.get("buffers", {}):
+            buffer.copy_(small["buffers"][name])
+    if optimizer and engine.lr_scheduler is not None and "scheduler" in small:
+        engine.lr_scheduler.load_state_dict(small["scheduler"]["state"])
+        for group, settings in zip(engine.optimizer.param_groups, small["scheduler"]["groups"], strict=True):
+            group.update(settings)
+
+
+def load(engine: DeepSpeedEngine, path: str | Path, optimizer: bool = True, missing_ok: bool = False) -> dict[str, Any]:
+    """Collective. Restore the weights on any layout, and return the manifest with the notes that were saved.
+
+    Unless `optimizer` is false, its state, the engine's scheduler and `global_steps` come back too. With `missing_ok`,
+    there being no checkpoint yet gives {}. Only rank 0 reads the folder.
     """
-    world, folder = distributed.start(), Path(path)
+    world = distributed.current()
+    folder = Path(path)
+    world.on_main(lambda: store.put_back(folder))
+    if missing_ok and not world.on_main(folder.exists):
+        return {}
     manifest = world.on_main(lambda: store.verify(folder))
-    with_moments = optimizer and manifest["adam_step"] > 0
-    shards = zero.optimizer_shards(engine, zero.KINDS if with_moments else zero.KINDS[:1])
-    handles: dict[str, Any] = {}
+    handles: dict[str, safe_open] = {}
 
-    def open_and_check() -> None:
+    def open_files() -> dict[str, list[int]]:
         handles.update(store.open_tensors(folder, "optimizer*.safetensors"))
-        found = {n: h.get_slice(n).get_shape() for n, h in handles.items() if with_moments or n.startswith("master/")}
-        state.check_fit(folder, found, {name: shard.shape for name, shard in shards.items()})
+        return {name: handle.get_slice(name).get_shape() for name, handle in handles.items()}
 
-    world.on_main(open_and_check)
+    shapes = world.on_main(open_files)
+    shards = zero.master_shards(engine)
+    saved_masters = {name: shape for name, shape in shapes.items() if name.startswith("master/")}
+    state.check_fit(folder, saved_masters, {name: shard.shape for name, shard in shards.items()})
+    if optimizer:
+        _check_optimizer(engine, folder, manifest)
+    if optimizer and (manifest["adam_step"] or engine.global_steps):  # else both are as the optimizer was made
+        shards |= zero.blank_state(engine, shapes)
     for bucket in state.buckets(shards):
-        world.gather(None)
         state.scatter(bucket, lambda name: handles[name].get_tensor(name))
     zero.publish_masters(engine)
     if optimizer:
         zero.set_counters(engine, manifest)
-        for moment in () if with_moments else zero.optimizer_shards(engine, zero.KINDS[1:]).values():
-            moment.local.zero_()
-    return manifest
+    packed = world.on_main(lambda: read_own(folder, manifest))
+    notes = {name: packed.get(name, engine.device) for name in packed.tree}
+    _restore_small_state(engine, notes.pop(own.ENGINE, {}), optimizer)
+    return notes | manifest

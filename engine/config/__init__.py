@@ -3,6 +3,7 @@
 from engine.config.data import Data, Reading
 from engine.config.defaults import choose_precision, resolve
 from engine.config.device import Device, Sharding
+from engine.config.identity import identify
 from engine.config.model import Lora, Model
 from engine.config.options import Options, OptionsT, Output, Training, run_path
 from engine.config.settings import (
@@ -42,6 +43,7 @@ __all__ = [
     "choose_precision",
     "dashed",
     "flag",
+    "identify",
     "resolve",
     "run_path",
 ]

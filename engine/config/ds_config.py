@@ -2,8 +2,9 @@
 
 import copy
 import json
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine import log, zero
 from engine.config.options import Options
@@ -40,33 +41,49 @@ _PASSED = (
 )
 
 
+_WHOLE_NUMBERS = ("zero", "batch_size", "warmup_steps", "max_steps")
+
+
+class File(NamedTuple):
+    """What a DeepSpeed file asks for."""
+
+    settings: dict[str, Any]  # by the names of our flags
+    passed: dict[str, Any]  # dotted entries that go to DeepSpeed
+    ignored: list[str]  # entries that can't be honoured
+
+
 def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return {key: value for key, value in flat.items() if value not in ("auto", ["auto", "auto"])}
+    return flat
 
 
-def read(path: str) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
-    """A DeepSpeed file's entries as (settings, entries for DeepSpeed, entries that can't be honoured)."""
-    try:
-        entries = _flatten(json.loads(Path(path).read_bytes()))
-    except (OSError, ValueError, AttributeError) as error:
-        raise UserError(f"--ds-config {path}: {error}") from None
+def _is_sound(name: str, value: Any) -> bool:
+    if name == "betas":
+        return isinstance(value, list) and len(value) == 2 and all(type(beta) in (int, float) for beta in value)
+    if name == "zero":
+        return type(value) is int and 0 <= value <= 3
+    return type(value) is int or (type(value) is float and name not in _WHOLE_NUMBERS)
+
+
+def _precision(fp16: object, bf16: object) -> str | None:
+    """Each is true, false, "auto", or None where the file is silent. DeepSpeed takes silence for false."""
+    if fp16 and fp16 != "auto":
+        return "fp16"
+    if bf16 == "auto" or (fp16 in (None, "auto") and bf16 is None):
+        return None
+    return "bf16" if bf16 else "fp32"
+
+
+def _take_settings(entries: dict[str, Any], path: str) -> dict[str, Any]:
+    """Remove the entries that flags stand for, and return those flags' values."""
     settings = {name: entries.pop(key) for key, name in _FLAGS.items() if key in entries}
     for name, value in settings.items():
-        kinds = (int, float) if name in ("clip", "lr", "eps", "weight_decay", "betas") else (int,)
-        parts = value if name == "betas" and isinstance(value, list) else [value]
-        sound = all(type(part) in kinds for part in parts) and len(parts) == 1 + (name == "betas")
-        if not sound or (name == "zero" and value not in range(4)):
+        if not _is_sound(name, value):
             raise UserError(f"--ds-config {path}: {value!r} is no value for {dashed(name)}")
     if "betas" in settings:
         settings["betas"] = tuple(settings["betas"])
-    switches = {name: entries.pop(f"{name}.enabled", None) for name in ("fp16", "bf16")}
-    if on := [name for name, value in switches.items() if value]:
-        settings["precision"] = on[0]
-    elif False in switches.values() and None not in switches.values():
-        settings["precision"] = "fp32"
     if entries.get("scheduler.type") in _SCHEDULES:
         settings["schedule"] = _SCHEDULES[entries.pop("scheduler.type")]
     if str(entries.get("optimizer.type")).lower() in ("adam", "adamw"):
@@ -76,26 +93,76 @@ def read(path: str) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
         raise UserError(f"--ds-config {path}: offload to NVMe is not supported; set the device to cpu")
     if "cpu" in devices:
         settings["offload"] = True
+    if entries.pop("zero_optimization.zero_hpz_partition_size", 1) != 1:
+        raise UserError(f"--ds-config {path}: zero_hpz_partition_size is not supported; ZeRO-3 shards over all ranks")
+    return settings
+
+
+def read(path: str) -> File:
+    """A DeepSpeed file, in which "auto" leaves an entry to us."""
+    try:
+        written = _flatten(json.loads(Path(path).read_bytes()))
+    except (OSError, ValueError, AttributeError) as error:
+        raise UserError(f"--ds-config {path}: {error}") from None
+    precision = _precision(written.pop("fp16.enabled", None), written.pop("bf16.enabled", None))
+    entries = {key: value for key, value in written.items() if value not in ("auto", ["auto", "auto"])}
+    settings = _take_settings(entries, path)
+    if precision:
+        settings["precision"] = precision
     passed = {key: value for key, value in entries.items() if key.startswith(_PASSED) and not key.endswith(".ratio")}
-    return settings, passed, [key for key in entries if key not in passed]
+    return File(settings, passed, [key for key in entries if key not in passed])
+
+
+def _elements(parameters: Iterable[nn.Parameter]) -> int:
+    return sum(zero.shape(parameter).numel() for parameter in parameters)
+
+
+def _sharding(stage: int | None, offload: bool, model: nn.Module | None) -> dict[str, Any]:
+    trained = _elements(p for p in model.parameters() if p.requires_grad) if model else 0
+    sharding: dict[str, Any] = {
+        "stage": stage,
+        "reduce_bucket_size": min(max(trained, 1 << 10), 50_000_000),
+        "allgather_bucket_size": 200_000_000,
+    }
+    if stage == 3:
+        # A whole layer is fetched in one collective. Persistent parameters would cost one each after every step, and
+        # reuse would keep a small model gathered. So a rank holds the layer that runs and the next one, no more.
+        layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)] if model else []
+        largest = max((_elements(layer.parameters()) for layer in layers), default=0)
+        sharding["stage3_param_persistence_threshold"] = 0
+        sharding["stage3_max_reuse_distance"] = 0
+        sharding["stage3_prefetch_bucket_size"] = largest
+        sharding["stage3_max_live_parameters"] = 2 * largest
+    if offload:
+        sharding["offload_optimizer"] = {"device": "cpu"}
+    if offload and stage == 3:
+        sharding["offload_param"] = {"device": "cpu"}
+    return sharding
+
+
+def _applies(key: str, sharding: dict[str, Any]) -> bool:
+    if "overlap_comm" in key:
+        return sharding["stage"] not in (0, 1)
+    return "offload_" not in key or key.split(".")[1] in sharding
+
+
+def _add_entries(config: dict[str, Any], entries: dict[str, Any], path: str) -> None:
+    for key, value in entries.items():
+        *parents, last = key.split(".")
+        node = config
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[last] = value
+    try:
+        DeepSpeedConfig(copy.deepcopy(config))
+    except (ValueError, AssertionError, DeepSpeedConfigError) as error:
+        cause = " ".join(str(error).split()).partition(" [type")[0]
+        raise UserError(f"--ds-config {path}: {cause}") from None
 
 
 def deepspeed_config(cfg: Options, model: nn.Module | None = None) -> dict[str, Any]:
     """The config for resolved options. With the model, buckets are sized to the weights that train."""
-    trained = sum(zero.shape(p).numel() for p in model.parameters() if p.requires_grad) if model else 0
-    bucket = min(max(trained, 1 << 10), 50_000_000)
-    sharding: dict[str, Any] = {"stage": cfg.zero, "reduce_bucket_size": bucket, "allgather_bucket_size": 200_000_000}
-    if cfg.zero == 3:
-        # A whole layer is fetched in one collective (zero.fetch_by_layer). Persistent parameters would cost
-        # one each after every step, and reuse would keep a small model gathered.
-        sharding |= {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
-        layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)] if model else []
-        sizes = (sum(zero.shape(p).numel() for p in layer.parameters()) for layer in layers)
-        layer = max(sizes, default=0)  # hold the layer that runs and the next one, no more
-        sharding |= {"stage3_prefetch_bucket_size": layer, "stage3_max_live_parameters": 2 * layer}
-    if cfg.offload:
-        for part in ("optimizer", "param") if cfg.zero == 3 else ("optimizer",):
-            sharding[f"offload_{part}"] = {"device": "cpu"}
+    sharding = _sharding(cfg.zero, cfg.offload, model)
     config: dict[str, Any] = {
         # The recipe decides what a step is: backward only accumulates, and every step() updates.
         "managed_gradient_accumulation": False,
@@ -104,28 +171,16 @@ def deepspeed_config(cfg: Options, model: nn.Module | None = None) -> dict[str, 
         "bf16": {"enabled": cfg.precision == "bf16"},
         "fp16": {"enabled": cfg.precision == "fp16"},
         "zero_optimization": sharding,
-        "zero_force_ds_cpu_optimizer": False,  # torch's AdamW needs no compiler
+        "zero_allow_untested_optimizer": True,  # zero.adopt refuses those that can't be sharded
+        "zero_force_ds_cpu_optimizer": False,  # torch's optimizers need no compiler
     }
     if cfg.ds_config:
-        settings, passed, ignored = read(cfg.ds_config)
-        ignored += [f"its value for {dashed(name)}" for name, value in settings.items() if getattr(cfg, name) != value]
-        for key, value in passed.items():
-            if ("overlap_comm" in key and cfg.zero in (0, 1)) or (
-                "offload_" in key and key.split(".")[1] not in sharding
-            ):
-                ignored += [key] if value else []
-                continue
-            *parents, last = key.split(".")
-            node = config
-            for parent in parents:
-                node = node.setdefault(parent, {})
-            node[last] = value
-        try:
-            DeepSpeedConfig(copy.deepcopy(config))
-        except (ValueError, AssertionError, DeepSpeedConfigError) as error:
-            raise UserError(
-                f"--ds-config {cfg.ds_config}: {' '.join(str(error).split()).partition(' [type')[0]}"
-            ) from None
+        file = read(cfg.ds_config)
+        passed = {key: value for key, value in file.passed.items() if _applies(key, sharding)}
+        _add_entries(config, passed, cfg.ds_config)
+        overruled = [f"its value for {dashed(n)}" for n, value in file.settings.items() if getattr(cfg, n) != value]
+        idle = [key for key, value in file.passed.items() if value and key not in passed]
+        ignored = [*file.ignored, *overruled, *idle]
         if ignored and model:
             log.warn(f"{cfg.ds_config}: not honoured: {', '.join(ignored)}")
     return config

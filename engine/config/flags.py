@@ -1,124 +1,123 @@
-"""From the command line to a recipe's config, with the saved values of the run that it resumes."""
+"""A recipe's config, from its flags, a DeepSpeed file, and the saved settings of the run that it resumes."""
 
-import contextlib
-import difflib
-import io
-import re
 import sys
 import typing
-from collections.abc import Callable, Sequence
-from dataclasses import field, fields, make_dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import MISSING, fields, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from engine import schedule
+from engine import distributed, schedule
 from engine.checkpoint import folder, store
 from engine.config import ds_config
-from engine.config.model import adapter_flags
-from engine.config.options import Options, run_path
+from engine.config.command_line import given
+from engine.config.model import adapter_flags, refuse_beside_full
+from engine.config.options import Options, OptionsT, run_path
 from engine.config.settings import dashed
-from engine.distributed import stopping
 from engine.errors import UserError
 
-import tyro
+import pydantic
+
+__all__ = ["T", "given", "on_every_rank", "parse", "run"]
 
 T = TypeVar("T")
+_PLANNABLE = ("zero", "micro_tokens", "grad_checkpoint")
+_OF_ONE_JOB = ("max_minutes",)
+_OF_ONE_RUN = ("out", "trust_remote_code", "allow_pickle")  # consent is not handed on to another run
 
 
-def _grouped(config: Any) -> Any:
-    """`config` with its fields nested by the class that declares them, which tyro shows as groups."""
-    hints, left, groups = typing.get_type_hints(config), {spec.name: spec for spec in fields(config)}, []
-    for owner in reversed(config.__mro__):
-        own = [left.pop(name) for name in vars(owner).get("__annotations__", ()) if name in left]
-        members = [
-            (s.name, hints[s.name], field(default=s.default, default_factory=s.default_factory, metadata=s.metadata))  # type: ignore[call-overload]
-            for s in own
-        ]
-        if members:
-            group = make_dataclass(owner.__name__, members, kw_only=True, namespace={"__doc__": " "})
-            groups.append(("recipe" if owner is config else owner.__name__.lower(), group))
-    return make_dataclass("Flags", groups, kw_only=True)
-
-
-def given(config: Any, argv: Sequence[str], description: str | None = None) -> dict[str, Any]:
-    """The settings that `argv` names, and only those."""
-    hints = typing.get_type_hints(config)
-    known = {dashed(spec.name): spec.name for spec in fields(config)}
-    known |= {dashed(f"no_{name}"): name for name in known.values() if hints[name] in (bool, bool | None)}
-    words, named, rest = [], set(), {}
-    if "--" in argv and "rest" in hints:  # what follows is for another program
-        argv, rest = argv[: argv.index("--")], {"rest": tuple(argv[argv.index("--") + 1 :])}
-    for word in argv:
-        if word.startswith("--") and word != "--help":
-            option = word.partition("=")[0].replace("_", "-")
-            if option == "--local-rank":  # the launcher's; the environment says the same
-                continue
-            if option not in known:
-                close = difflib.get_close_matches(option, known, 1)
-                raise UserError(f"unknown flag {option}: " + (f"did you mean {close[0]}?" if close else "see --help"))
-            if known[option] in named and typing.get_args(hints[known[option]])[-1:] == (...,):
-                raise UserError(f"{option} is given twice: list all its values after one {option}")
-            named.add(known[option])
-            if hints[known[option]] == bool | None and "=" not in word:  # a switch whose default is automatic
-                word = f"{dashed(known[option])}={option == dashed(known[option])}"
-        words.append(word)
-    with contextlib.redirect_stderr(io.StringIO()) as complaint:
-        try:
-            groups = tyro.cli(
-                _grouped(config), args=words, description=description, config=(tyro.conf.OmitArgPrefixes,)
-            )
-        except SystemExit as error:
-            if not error.code:
-                raise
-            text = re.sub(r"\x1b\[[\d;]*m|[╭╮╰╯│─]", " ", complaint.getvalue()).split("For full helptext")[0]
-            text = " ".join(text.split())
-            if wrong := re.search(r"Error parsing (--\S+):.*Argument helptext: \S+ (\S+)", text):
-                text = f"{wrong[1]} takes a value of the form {wrong[2]}"
-            raise UserError(text) from None
-    return {
-        name: value for group in vars(groups).values() for name, value in vars(group).items() if name in named
-    } | rest
-
-
-def _without_rivals(weaker: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
+def _without_rivals(weaker: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
     """A length or a warm-up that was chosen in one unit displaces a weaker source's in the other."""
-    rivals = [name for pair in schedule.WINS_OVER.items() if chosen.keys() & pair for name in pair]
+    rivals = {name for pair in schedule.WINS_OVER.items() if chosen.keys() & pair for name in pair}
     return {name: value for name, value in weaker.items() if name not in rivals}
+
+
+def _as_declared(hint: Any, value: Any) -> Any:
+    """JSON has no tuples and no paths."""
+    try:
+        return pydantic.TypeAdapter(hint).validate_python(value) if isinstance(value, str | list) else value
+    except (pydantic.ValidationError, pydantic.PydanticUserError):
+        return tuple(value) if isinstance(value, list) else value
+
+
+def _build(config: type[T], settings: Mapping[str, Any]) -> T:
+    for spec in fields(cast(Any, config)):
+        if spec.name not in settings and spec.default is MISSING and spec.default_factory is MISSING:
+            raise UserError(f"{dashed(spec.name)} must be given")
+    return config(**settings)
+
+
+def _over(config: type[OptionsT], saved: Mapping[str, Any], chosen: Mapping[str, Any], *dropped: str) -> OptionsT:
+    """What was chosen, and for the rest what was saved. What the memory plan chose then, it chooses again."""
+    hints = typing.get_type_hints(config)
+    names = {spec.name for spec in fields(config)} - {*dropped, *saved.get("planned", ())}
+    kept = {name: _as_declared(hints[name], value) for name, value in saved.items() if name in names}
+    cfg = _build(config, kept | dict(chosen))
+    return replace(cfg, planned=tuple(name for name in _PLANNABLE if getattr(cfg, name) is None))
+
+
+def _with_the_adapters_own(config: type[Options], chosen: dict[str, Any]) -> dict[str, Any]:
+    names = {spec.name for spec in fields(config)}
+    theirs = {name: value for name, value in adapter_flags(Path(chosen["init_from"])).items() if name in names}
+    for name, value in theirs.items():
+        if chosen.get(name, value) != value:
+            raise UserError(f"--init-from keeps the adapter's own config: leave out {dashed(name)}")
+    return chosen | theirs
+
+
+def _from_a_checkpoint(config: type[OptionsT], checkpoint: str, chosen: Mapping[str, Any]) -> OptionsT:
+    saved = _without_rivals(store.read_manifest(Path(checkpoint)).get("settings", {}), chosen)
+    if saved.get("init_from"):  # a run that took its adapter's config from elsewhere hands it on through its checkpoint
+        saved["init_from"] = checkpoint
+    is_another_model = any(chosen.get(name, saved.get(name)) != saved.get(name) for name in ("model", "revision"))
+    pins = ("commit", "revision") if is_another_model else ()
+    return _over(config, saved, chosen, *_OF_ONE_JOB, *_OF_ONE_RUN, *pins)
+
+
+def _refuse_newer_flags(saved: Mapping[str, Any], chosen: Mapping[str, Any], path: Path) -> None:
+    """A run that was stored before a flag existed was trained as that flag's default has it."""
+    for spec in fields(Options):
+        is_new = spec.name not in saved and not spec.metadata.get("free")
+        if is_new and chosen.get(spec.name, spec.default) != spec.default:
+            raise UserError(f"{path} holds a run that was trained without {dashed(spec.name)}: choose another --out")
+
+
+def _parse_training(config: type[OptionsT], typed: dict[str, Any]) -> OptionsT:
+    chosen = typed
+    if chosen.get("ds_config"):
+        chosen = _without_rivals(ds_config.read(chosen["ds_config"]).settings, chosen) | chosen
+    if chosen.get("init_from"):
+        chosen = _with_the_adapters_own(config, chosen)
+    cfg = _over(config, {}, chosen)
+    is_under_way = cfg.out and folder.saved_settings(Path(cfg.out))
+    if cfg.resume_from and not is_under_way:
+        cfg = _from_a_checkpoint(config, cfg.resume_from, chosen)
+    path = run_path(cfg)
+    saved = folder.saved_settings(path)
+    if saved:
+        _refuse_newer_flags(saved, chosen, path)
+        lengths = {name: value for name, value in chosen.items() if name == "epochs"}  # it may lengthen a finished run
+        inherited = _without_rivals(saved, lengths) if saved.get("epochs") is None else saved
+        return _over(config, inherited, chosen | {"out": str(path)}, *_OF_ONE_JOB)
+    if cfg.full:
+        refuse_beside_full(typed)
+    return cfg
 
 
 def parse(config: type[T], argv: Sequence[str], description: str | None = None) -> T:
     """Flags win over `--ds-config`, that over the saved run, and that over the defaults."""
-    chosen = given(config, argv, description)
-    if not issubclass(config, Options):
-        return config(**chosen)
-    names = {spec.name for spec in fields(config)}
+    typed = given(config, argv, description)
+    return cast(T, _parse_training(config, typed)) if issubclass(config, Options) else _build(config, typed)
 
-    def over(weaker: dict[str, Any], *dropped: str) -> Any:
-        kept: Any = {n: tuple(v) if isinstance(v, list) else v for n, v in weaker.items() if n in names - {*dropped}}
-        return config(**kept | chosen)
 
-    if chosen.get("ds_config"):
-        chosen = _without_rivals(ds_config.read(chosen["ds_config"])[0], chosen) | chosen
-    if chosen.get("init_from"):
-        theirs = {name: value for name, value in adapter_flags(Path(chosen["init_from"])).items() if name in names}
-        for name in (name for name in theirs if chosen.get(name, theirs[name]) != theirs[name]):
-            raise UserError(f"--init-from keeps the adapter's own config: leave out {dashed(name)}")
-        chosen |= theirs
-    cfg = over({})
-    if cfg.resume_from and not (cfg.out and folder.saved_settings(Path(cfg.out))):
-        source = _without_rivals(store.read_manifest(Path(cfg.resume_from)).get("settings", {}), chosen)
-        # A run that took its adapter's config from elsewhere hands it on through its checkpoint.
-        source["init_from"] = source.get("init_from") and cfg.resume_from
-        cfg = over(source, "out", "max_minutes", "trust_remote_code", "allow_pickle")  # consent is not inherited
-    if saved := folder.saved_settings(path := run_path(cfg)):
-        cfg = replace(over(saved, "max_minutes"), out=str(path))  # a time limit belongs to one job
-    return cfg
+def on_every_rank(config: type[T], argv: Sequence[str]) -> T:
+    """Collective. `parse` on rank 0, which alone sees the run folder."""
+    return config(**distributed.start().on_main(lambda: vars(parse(config, argv))))
 
 
 def run(main: Callable[[T], Any], config: type[T]) -> None:
-    """A recipe's entry point: read the flags on rank 0, call `main` on every rank, and end cleanly."""
-    description = main.__globals__.get("__doc__")
+    """A recipe's entry point: read the flags, call `main` on every rank, and end cleanly."""
     if {"-h", "--help"} & set(sys.argv):
-        given(config, ["--help"], description)
-    with stopping.guard() as world:
-        main(config(**world.on_main(lambda: vars(parse(config, sys.argv[1:], description)))))
+        given(config, ["--help"], main.__globals__.get("__doc__"))
+    with distributed.guard():
+        main(on_every_rank(config, sys.argv[1:]))

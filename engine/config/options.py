@@ -14,6 +14,8 @@ from engine.config.settings import BELOW_ONE, JUDGES, NOT_NEGATIVE, POSITIVE, SE
 
 @dataclass(frozen=True, kw_only=True)
 class Training(Settings):
+    """How long and how fast to train, and what."""
+
     epochs: float | None = flag(None, "Passes over the data. None: 1.", POSITIVE)
     max_steps: int | None = flag(None, "Optimizer steps; wins over --epochs.", POSITIVE)
     batch_size: int = flag(16, "Examples per optimizer step, over all ranks.", POSITIVE)
@@ -31,11 +33,14 @@ class Training(Settings):
     hot_modules: tuple[str, ...] = flag((), "Freeze all but the modules that match these patterns.")
 
     def resolved(self) -> dict[str, Any]:
+        """One epoch, a tenth of it warm-up."""
         return super().resolved() | schedule.defaults(vars(self))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Output(Settings):
+    """The run folder: when it is written to, and where it starts from."""
+
     out: str | None = flag(None, "The run folder; a run there is resumed. None: named under runs/.", free=True)
     prefix: str = flag("", "Starts the project's name.", free=True)
     suffix: str = flag("", "Ends the experiment's name.", free=True)
@@ -45,9 +50,15 @@ class Output(Settings):
     )
     keep: int = flag(2, "Newest checkpoints kept, besides the best; 0 keeps all.", NOT_NEGATIVE, free=True)
     best_metric: str | None = flag(None, "The key that picks best/. None: the first one logged.", free=JUDGES)
-    best_direction: Literal["auto", "max", "min"] = flag("auto", "auto: min for a loss, else max.", free=JUDGES)
+    best_direction: Literal["auto", "max", "min"] = flag("auto", "auto: as the metric itself states.", free=JUDGES)
     log: tuple[Literal["tensorboard", "wandb"], ...] = flag((), "Trackers, besides metrics.jsonl.", free=True)
     max_minutes: float | None = flag(None, "Save and stop before this much time has passed.", POSITIVE, free=True)
+    stall_minutes: float | None = flag(
+        25.0, "On several ranks, end the job if a step takes this long. None: never.", POSITIVE, free=True
+    )
+    planned: tuple[str, ...] = flag(
+        (), "What the memory plan chose, and chooses again on a resume.", free=True, hidden=True
+    )
     resume_from: str | None = flag(None, "Start a new run from a checkpoint's weights and optimizer.", path=True)
     init_from: str | None = flag(None, "Start a new run from any PEFT adapter's weights.", path=True)
 
@@ -69,7 +80,11 @@ def run_path(cfg: Options) -> Path:
     if cfg.out:
         return Path(cfg.out)
     data = Path(cfg.train[0] if cfg.train else "embedded").absolute()
-    parts = [part.split(".")[0] for part in reversed(data.parts)]
-    dataset = next(part for part in parts if part not in ("train", "qrels"))
-    names = (cfg.prefix, Path(cfg.model).absolute().name, dataset), (cfg.experiment(), cfg.suffix)
-    return Path("runs", *(re.sub(r"[^\w.+-]+|^\.", "_", "-".join(filter(None, name))) for name in names))
+    stems = (part.split(".")[0] for part in reversed(data.parts))
+    dataset = next(stem for stem in stems if stem not in ("train", "qrels"))
+    project = _folder_name(cfg.prefix, Path(cfg.model).absolute().name, dataset)
+    return Path("runs", project, _folder_name(cfg.experiment(), cfg.suffix))
+
+
+def _folder_name(*words: str) -> str:
+    return re.sub(r"[^\w.+-]+|^\.", "_", "-".join(filter(None, words)))

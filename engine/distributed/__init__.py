@@ -1,5 +1,21 @@
-"""The world of ranks, start-up, and stop requests."""
+"""The world of ranks, start-up, stop requests, and how a job ends."""
 
-from engine.distributed.startup import T, World, alone, free_port, quiet, seed_everything, start, usable_cores
+from engine.distributed.failures import guard
+from engine.distributed.startup import free_port, quiet, seed_everything, start, usable_cores
+from engine.distributed.stopping import StopRequests
+from engine.distributed.world import T, World, alone, background, current
 
-__all__ = ["T", "World", "alone", "free_port", "quiet", "seed_everything", "start", "usable_cores"]
+__all__ = [
+    "StopRequests",
+    "T",
+    "World",
+    "alone",
+    "background",
+    "current",
+    "free_port",
+    "guard",
+    "quiet",
+    "seed_everything",
+    "start",
+    "usable_cores",
+]

@@ -1,4 +1,4 @@
-"""Start-up, threads, and the few ways in which ranks agree."""
+"""Joining a job under any launcher. Unlike the rest of the engine this sets process-wide things, as a script does."""
 
 import ctypes
 import functools
@@ -9,79 +9,44 @@ import random
 import socket
 import sys
 import warnings
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from datetime import timedelta
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Protocol
 
 from engine import zero
+from engine.distributed import network
+from engine.distributed.world import World, current
 from engine.errors import UserError
 
 import deepspeed
 import numpy as np
 import torch
 import torch.distributed as dist
-import transformers
 
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class World:
-    """This process's place among the ranks. Every method is collective."""
-
-    rank: int
-    size: int
-    local_rank: int
-    device: torch.device
-    store: Any
-    control: Any  # a host-side group with no practical timeout: waiting on it never stalls a GPU or ends a job
-
-    def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self.control)
-        return values
-
-    def _attempt(self, work: Callable[[], T], mine: bool) -> T | None:
-        """Run `work` where `mine` holds while the others wait. A UserError anywhere is raised everywhere."""
-        result, problem = None, None
-        try:
-            result = work() if mine else None
-        except UserError as error:
-            problem = str(error)
-        for message in filter(None, self.gather(problem)):
-            raise UserError(message)
-        return result
-
-    def on_main(self, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0 and give its result to all."""
-        return self.gather(self._attempt(work, self.rank == 0))[0]  # type: ignore[return-value]
-
-    def host_first(self, work: Callable[[], T]) -> T:
-        """Run `work` on one rank of each host, then on the rest, which find the caches filled."""
-        first = self._attempt(work, self.local_rank == 0)
-        rest = self._attempt(work, self.local_rank != 0)
-        return rest if self.local_rank else first  # type: ignore[return-value]
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
-def alone(device: str | torch.device) -> World:
-    """A world of one process, with no process group: for scoring from Python."""
-    return World(0, 1, 0, torch.device(device), None, None)
+class Threads(Protocol):
+    """Settings with a thread count, such as `config.Device`."""
+
+    @property
+    def threads(self) -> int | None:
+        """CPU threads a rank; None for an equal share of the cores."""
 
 
 def free_port() -> int:
+    """A port on this host that nothing listens on now."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
 def usable_cores() -> int:
+    """The cores that this process may run on, within a container's quota."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # a container's quota, where there is one
+    with suppress(OSError, ValueError):  # there is no quota
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, max(1, int(quota) // int(period)))
     return cores
@@ -97,12 +62,35 @@ def seed_everything(*key: int) -> None:
 
 def quiet() -> None:
     """Keep the libraries' chatter off the screen, unless `ZEROLOOP_VERBOSE` is set."""
-    if not os.environ.get("ZEROLOOP_VERBOSE"):
-        for name in ("DeepSpeed", "huggingface_hub"):
-            logging.getLogger(name).setLevel(logging.ERROR)
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        warnings.filterwarnings("ignore", module="deepspeed|peft|transformers|torch")
+    import transformers  # the stand-alone parts need none of it
+
+    if os.environ.get("ZEROLOOP_VERBOSE"):
+        return
+    for name in ("DeepSpeed", "huggingface_hub"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    warnings.filterwarnings("ignore", module="deepspeed|peft|transformers|torch")
+
+
+def _keep_freed_memory() -> None:
+    """Have glibc reuse freed activations, rather than return them and fault in new pages."""
+    with suppress(OSError, AttributeError):  # another C library
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30)
+
+
+def _meet() -> tuple[dist.Store, int, int]:
+    """The store that the ranks meet at, this rank, and their number."""
+    try:
+        store, rank, size = next(dist.rendezvous("env://"))
+    except dist.DistNetworkError as error:
+        if "EADDRINUSE" not in str(error):
+            raise
+        raise UserError(f"port {os.environ['MASTER_PORT']} is busy: give the launcher another --master_port") from None
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun keeps its store across restarts
+    return dist.PrefixStore(f"zeroloop-{attempt}", store), rank, size
 
 
 @functools.cache
@@ -114,38 +102,37 @@ def _join() -> World:
     gc.freeze()  # DeepSpeed collects garbage often, and need not walk the libraries' objects each time
     zero.skip_compiled_ops()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # tokenising has its own thread, beside the model's
-    local_rank = int(os.environ["LOCAL_RANK"])
-    device = torch.device(deepspeed.get_accelerator().device_name(local_rank))
+    accelerator = deepspeed.get_accelerator()
+    device = torch.device(accelerator.device_name(int(os.environ["LOCAL_RANK"])))
     if device.type == "cuda":
         torch.cuda.set_device(device)
     else:
-        with suppress(OSError, AttributeError):  # glibc: reuse freed activations rather than fault in new pages
-            for option in (-1, -3):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
-                ctypes.CDLL("libc.so.6").mallopt(option, 1 << 30)
-    try:
-        store, rank, size = next(dist.rendezvous("env://"))
-    except dist.DistNetworkError as error:
-        if "EADDRINUSE" not in str(error):
-            raise
-        raise UserError(f"port {os.environ['MASTER_PORT']} is busy: give the launcher another --master_port") from None
-    store = dist.PrefixStore(
-        f"zeroloop-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store
-    )  # torchrun reuses its own
+        _keep_freed_memory()
+    store, rank, size = _meet()
+    if size > _ranks_on_this_host():
+        network.point_gloo_at_the_master(store, rank)
     if not dist.is_initialized():
-        backend = deepspeed.get_accelerator().communication_backend_name()
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        dist.init_process_group(accelerator.communication_backend_name(), store=store, rank=rank, world_size=size)
     deepspeed.init_distributed(verbose=False)
-    return World(rank, size, local_rank, device, store, dist.new_group(backend="gloo", timeout=timedelta(days=30)))
+    return replace(current(), device=device, store=store)
 
 
-def start(cfg: Any = None) -> World:
+def _ranks_on_this_host() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+
+
+def _share_of_the_cores() -> int:
+    under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ  # which sets OMP_NUM_THREADS to 1 unasked
+    if os.environ.get("OMP_NUM_THREADS") and not under_torchrun:
+        return int(os.environ["OMP_NUM_THREADS"])
+    return max(1, usable_cores() // _ranks_on_this_host())
+
+
+def start(cfg: Threads | None = None) -> World:
     """Join the job, under `deepspeed`, `torchrun` or plain `python`, and take this rank's share of the cores."""
-    env = os.environ
-    neighbours = int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1)
-    chosen = "TORCHELASTIC_RUN_ID" not in env and env.get("OMP_NUM_THREADS")  # torchrun sets it to 1 unasked
     if cfg is not None:
-        torch.set_num_threads(cfg.threads or int(chosen or max(1, usable_cores() // neighbours)))
-        if getattr(cfg, "deterministic", False):
-            env.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.use_deterministic_algorithms(True)
+        torch.set_num_threads(cfg.threads or _share_of_the_cores())
+    if getattr(cfg, "deterministic", False):
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
     return _join()

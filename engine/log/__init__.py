@@ -1,6 +1,19 @@
 """What people see: the screen, metrics.jsonl and the trackers."""
 
+from engine.log.metrics import History, Metrics
 from engine.log.scores import HigherIsBetter, LowerIsBetter
 from engine.log.screen import Progress, is_main, records, say, table, warn, warn_once
 
-__all__ = ["HigherIsBetter", "LowerIsBetter", "Progress", "is_main", "records", "say", "table", "warn", "warn_once"]
+__all__ = [
+    "HigherIsBetter",
+    "History",
+    "Metrics",
+    "LowerIsBetter",
+    "Progress",
+    "is_main",
+    "records",
+    "say",
+    "table",
+    "warn",
+    "warn_once",
+]

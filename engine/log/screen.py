@@ -1,4 +1,4 @@
-"""What people see: notices, one progress bar, tables. Only rank 0 prints."""
+"""Notices, one progress bar, and tables. Only rank 0 prints."""
 
 import functools
 import os
@@ -6,16 +6,21 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tqdm import tqdm
 
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {n}/{total} [{remaining} left{postfix}]"
+_LINE_SECONDS = 30
+
 
 def is_main() -> bool:
+    """Whether this is the process that speaks for the job."""
     return os.environ.get("RANK", "0") == "0"
 
 
 def say(text: str) -> None:
+    """Print once for the whole job, above any progress bar."""
     if is_main():
         with suppress(OSError):  # a closed terminal must not cost the run
             tqdm.write(text)
@@ -23,53 +28,68 @@ def say(text: str) -> None:
 
 
 def warn(text: str) -> None:
+    """`say`, marked as a warning."""
     say(f"warning: {text}")
 
 
 warn_once = functools.cache(warn)
 
 
-def table(rows: Sequence[Sequence[Any]]) -> str:
+def _cell(value: object, form: str) -> str:
+    return format(value, form) if isinstance(value, float) else str(value)
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
     """Rows as aligned text, the first column to the left."""
-    cells = [[f"{cell:.4f}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells)
+    cells = [[_cell(value, ".4f") for value in row] for row in rows]
+    first_width, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    lines = ("  ".join([first.ljust(first_width), *map(str.rjust, rest, widths)]) for first, *rest in cells)
+    return "\n".join(lines)
 
 
-def records(rows: Sequence[Mapping[str, Any]]) -> str:
+def records(rows: Sequence[Mapping[str, object]]) -> str:
     """A table with a column for each key that any row has."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    cells = [[f"{v:.4g}" if isinstance(v := row.get(key, ""), float) else v for key in columns] for row in rows]
+    cells = [[_cell(row.get(key, ""), ".4g") for key in columns] for row in rows]
     return table([columns, *cells])
 
 
 class Progress:
     """A bar on a terminal, and a plain line every half minute in a log file. An inner one borrows the outer's bar."""
 
-    outer: ClassVar[Any] = None
+    outer: ClassVar["tqdm | None"] = None
 
     def __init__(self, label: str, total: int, start: int = 0) -> None:
-        self.label, self.total, self.start, self.done = label, total, start, start
-        self.began = self.printed = time.monotonic()
+        self.label = label
+        self.total = total
+        self.start = start
+        self.done = start
+        self.began = time.monotonic()
+        self.printed = self.began
         self.bar = None
         if is_main() and sys.stdout.isatty() and Progress.outer is None:
-            layout = "{desc} {percentage:3.0f}%|{bar}| {n}/{total} [{remaining} left{postfix}]"
-            self.bar = Progress.outer = tqdm(
-                desc=label, total=total, initial=start, file=sys.stdout, leave=False, bar_format=layout, smoothing=0
+            self.bar = tqdm(
+                desc=label, total=total, initial=start, file=sys.stdout, leave=False, bar_format=_BAR, smoothing=0
             )
+            Progress.outer = self.bar
 
     def advance(self, count: int = 1, note: str = "") -> None:
+        """Count work as done. In a log file, a `note` also gets a line at the first and the last unit."""
         self.done += count
-        now = time.monotonic()
+        outer = Progress.outer
         if self.bar is not None:
             self.bar.set_postfix_str(note, refresh=False)
             self.bar.update(count)
-        elif Progress.outer is not None:
-            Progress.outer.set_postfix_str(f"{self.label} {self.done}/{self.total}")
-        elif now - self.printed > 30 or (note and self.done in (self.start + 1, self.total)):
-            left = tqdm.format_interval((now - self.began) * (self.total - self.done) / (self.done - self.start))
-            say(", ".join(filter(None, [f"{self.label} {self.done}/{self.total}", note, f"{left} left"])))
-            self.printed = now
+        elif outer is not None:
+            outer.set_postfix_str(f"{self.label} {self.done}/{self.total}")
+        elif time.monotonic() - self.printed > _LINE_SECONDS or (note and self.done in (self.start + 1, self.total)):
+            self._print_line(note)
+
+    def _print_line(self, note: str) -> None:
+        self.printed = time.monotonic()
+        seconds_a_unit = (self.printed - self.began) / max(1, self.done - self.start)
+        left = tqdm.format_interval(seconds_a_unit * (self.total - self.done))
+        say(", ".join(filter(None, [f"{self.label} {self.done}/{self.total}", note, f"{left} left"])))
 
     def restart_clock(self) -> None:
         """What came before the first unit of work says nothing about the time left."""
@@ -79,6 +99,8 @@ class Progress:
                 self.bar.start_t = time.time()
 
     def close(self) -> None:
+        """Take the bar off the screen."""
         if self.bar is not None:
             self.bar.close()
-            self.bar = Progress.outer = None
+            self.bar = None
+            Progress.outer = None

@@ -2,37 +2,46 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine import files
 from engine.errors import require
 from engine.log import screen
 
 METRICS = "metrics.jsonl"
-CLIENTS = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}
+CLIENTS = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}  # the module that each tracker needs
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """The rows of a run's metrics.jsonl, less a last line that a kill cut short."""
-    path, rows = folder / METRICS, []
-    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else (), 1):
+    """The rows of a run's metrics.jsonl, less a last line that a kill cut short. Those of steps have `lr`."""
+    path = folder / METRICS
+    if not path.exists():
+        return []
+    rows = []
+    *whole_lines, _ = path.read_bytes().split(b"\n")
+    for number, line in enumerate(whole_lines, 1):
         try:
-            rows.append({"step": (row := json.loads(line.strip(b"\0")))["step"], **row})
+            row = json.loads(line.strip(b"\0"))
+            rows.append({"step": row["step"], **row})
         except (ValueError, KeyError, TypeError):
             screen.warn(f"{path}:{number} is damaged, and is passed over")
     return rows
 
 
-def _line(row: dict[str, Any]) -> str:
+def _line(row: Mapping[str, float | None]) -> str:
     """JSON has no NaN, so what is not finite is null."""
-    return (
-        json.dumps({key: value if value is None or math.isfinite(value) else None for key, value in row.items()}) + "\n"
-    )
+    finite = {key: value if value is not None and math.isfinite(value) else None for key, value in row.items()}
+    return json.dumps(finite) + "\n"
 
 
-def _tensorboard(folder: Path, settings: dict[str, Any], step: int) -> tuple[Callable, Callable]:
+class _Client(NamedTuple):
+    send: Callable[[int, dict[str, float]], object]
+    close: Callable[[], object]
+
+
+def _tensorboard(folder: Path, settings: Mapping[str, Any], step: int) -> _Client:
     # purge_step hides what a killed run logged after its last checkpoint.
     writer = require(CLIENTS["tensorboard"], "tensorboard").SummaryWriter(folder / "tensorboard", purge_step=step + 1)
     writer.add_text("settings", "    " + files.to_json(settings).replace("\n", "\n    "), step)
@@ -41,43 +50,66 @@ def _tensorboard(folder: Path, settings: dict[str, Any], step: int) -> tuple[Cal
         for key, value in values.items():
             writer.add_scalar(key, value, step)
 
-    return send, writer.close
+    return _Client(send, writer.close)
 
 
-def _wandb(folder: Path, settings: dict[str, Any], step: int) -> tuple[Callable, Callable]:
-    names = {"project": settings["project"], "name": folder.name, "id": settings["run_id"], "notes": settings["trains"]}
-    run = require("wandb", "wandb").init(dir=folder, resume="allow", settings={"silent": True}, **names)
-    run.config.update(settings, allow_val_change=True)
+def _wandb(folder: Path, settings: Mapping[str, Any], step: int) -> _Client:
+    run = require("wandb", "wandb").init(
+        project=settings["project"],
+        name=folder.name,
+        id=settings["run_id"],
+        notes=settings["trains"],
+        dir=folder,
+        resume="allow",
+        settings={"silent": True},
+    )
+    run.config.update(dict(settings), allow_val_change=True)
     run.define_metric("*", step_metric="step")  # its own counter can't go back to a checkpoint
-    return lambda step, values: run.log({"step": step, **values}), run.finish
+    return _Client(lambda step, values: run.log({"step": step, **values}), run.finish)
+
+
+_STARTERS = {"tensorboard": _tensorboard, "wandb": _wandb}
 
 
 class Tracker:
-    """Appends rows from `step` on, having dropped those that came after the checkpoint of that step."""
+    """Appends rows from `step` on, having dropped those that came after the checkpoint of that step.
 
-    def __init__(self, folder: Path, settings: dict[str, Any], step: int, evaluation: dict[str, float]) -> None:
+    `evaluation` is what that checkpoint knows of the step's own. `settings["log"]` names the trackers.
+    """
+
+    def __init__(self, folder: Path, settings: Mapping[str, Any], step: int, evaluation: Mapping[str, float]) -> None:
         self.path = folder / METRICS
         rows = [row for row in read_metrics(folder) if row["step"] < step or (row["step"] == step and "lr" in row)]
-        files.write_text(self.path, "".join(map(_line, rows + [{"step": step, **evaluation}] * bool(evaluation))))
-        self.clients: dict[str, tuple[Callable, Callable]] = {}
-        for name in settings["log"]:
-            if client := self._try(name, {"tensorboard": _tensorboard, "wandb": _wandb}[name], folder, settings, step):
-                self.clients[name] = client
+        if evaluation:
+            rows.append({"step": step, **evaluation})
+        files.write_text(self.path, "".join(map(_line, rows)))
+        self.clients: dict[str, _Client] = {}
+        for name in settings.get("log", ()):
+            try:
+                self.clients[name] = _STARTERS[name](folder, settings, step)
+            except Exception as error:
+                self._switch_off(name, error)
 
-    def _try(self, name: str, call: Callable, *args: Any) -> Any:
-        try:
-            return call(*args)
-        except Exception as error:  # a tracker's failure never ends training
-            self.clients.pop(name, None)
-            screen.warn(f"{name} failed and is switched off: {error}")
+    def _switch_off(self, name: str, error: Exception) -> None:
+        """A tracker's failure never ends training."""
+        self.clients.pop(name, None)
+        screen.warn(f"{name} failed and is switched off: {error}")
 
-    def write(self, step: int, values: dict[str, Any]) -> None:
-        finite = {key: value for key, value in values.items() if math.isfinite(value)}
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        """Add one row everywhere."""
         with self.path.open("a") as file:
             file.write(_line({"step": step, **values}))
-        for name, (send, _) in list(self.clients.items()):
-            self._try(name, send, step, finite)
+        finite = {key: value for key, value in values.items() if math.isfinite(value)}
+        for name, client in list(self.clients.items()):
+            try:
+                client.send(step, finite)
+            except Exception as error:
+                self._switch_off(name, error)
 
     def close(self) -> None:
-        for name, (_, close) in list(self.clients.items()):
-            self._try(name, close)
+        """Let the trackers send what they still hold."""
+        for name, client in list(self.clients.items()):
+            try:
+                client.close()
+            except Exception as error:
+                self._switch_off(name, error)

@@ -1,9 +1,34 @@
-"""The only code that touches DeepSpeed's private attributes."""
+"""The only code that touches DeepSpeed's private attributes.
 
-from engine.zero.optimizer import KINDS, adopt, counters, optimizer_shards, outcome, publish_masters, set_counters
+Two words recur. A *master* is the fp32 tensor that the optimizer updates: at stage 0 one for each parameter, and at the
+other stages one flat slice of many parameters on each rank. A *shard* is this rank's part of one named tensor.
+"""
+
+import logging
+
+
+def _is_not_the_greeting(record: logging.LogRecord) -> bool:
+    return "Setting accelerator to CPU" not in str(record.msg)
+
+
+# Every rank would print that line while DeepSpeed is imported. Recipes state the device themselves.
+logging.getLogger("DeepSpeed").addFilter(_is_not_the_greeting)
+
+from engine.zero.gradients import drop_gradients
+from engine.zero.masters import publish_masters
+from engine.zero.optimizer import (
+    blank_state,
+    counters,
+    live_state,
+    master_shards,
+    optimizer_kind,
+    set_counters,
+    state_buffers,
+)
+from engine.zero.updates import adopt, outcome
 from engine.zero.weights import (
     Shard,
-    fetch_by_layer,
+    fetch_as_one,
     gather_without_copies,
     shape,
     skip_compiled_ops,
@@ -11,19 +36,25 @@ from engine.zero.weights import (
     whole,
 )
 
+logging.getLogger("DeepSpeed").removeFilter(_is_not_the_greeting)
+
 __all__ = [
-    "KINDS",
     "Shard",
     "adopt",
+    "blank_state",
     "counters",
-    "fetch_by_layer",
+    "drop_gradients",
+    "fetch_as_one",
     "gather_without_copies",
-    "optimizer_shards",
+    "live_state",
+    "master_shards",
+    "optimizer_kind",
     "outcome",
     "publish_masters",
     "set_counters",
     "shape",
     "skip_compiled_ops",
+    "state_buffers",
     "weight_shards",
     "whole",
 ]

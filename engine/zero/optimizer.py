@@ -1,142 +1,176 @@
-"""Where each stage keeps a parameter's fp32 master and Adam's state."""
+"""Any torch optimizer's state, by parameter name and whatever the stage.
 
-from collections.abc import Iterator
+Tensors are named `KEY/PARAMETER`, as in `exp_avg/head.weight`, and the key `master` is the fp32 weight itself. What is
+one number for a whole master, such as Adam's `step`, is a counter.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from engine.errors import UserError
-from engine.zero.weights import Shard, check_version, unknown_layout, window
+from engine.zero.masters import Master, inner_optimizer, masters, shard_of
+from engine.zero.weights import Shard, shape, unknown_layout
 
 import torch
+from deepspeed import DeepSpeedEngine
 from torch import Tensor
 
-KINDS = ("master", "exp_avg", "exp_avg_sq")
-_SCALER = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+_ENGINE_COUNTS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
+_LOSS_SCALER = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+_SWITCHES = ("amsgrad", "centered", "momentum")  # settings with which an optimizer keeps more state
 
 
-def _inner(engine: Any) -> torch.optim.Optimizer:
-    return getattr(engine.optimizer, "optimizer", engine.optimizer)
+def _is_counter(key: str, value: object, master: Master) -> bool:
+    if not isinstance(value, Tensor) or key == "step":
+        return True
+    return value.ndim == 0 and master.tensor.ndim > 0
 
 
-def _places(engine: Any) -> Iterator[tuple[Any, Tensor, int]]:
-    """Each trained parameter, the master tensor that holds it, and its offset in that stage's buffer."""
-    check_version()
-    outer, kind = engine.optimizer, type(engine.optimizer).__name__
-    if not isinstance(_inner(engine), torch.optim.Adam):
-        raise unknown_layout(f"the optimizer is {type(_inner(engine)).__name__}, not torch's Adam or AdamW")
-    if outer is _inner(engine):
-        yield from ((p, p, 0) for group in outer.param_groups for p in group["params"])
-    elif kind == "FP16_UnfusedOptimizer":
-        for group, masters in zip(outer.fp16_groups, outer.fp32_groups, strict=True):
-            yield from ((p, master, 0) for p, master in zip(group, masters, strict=True))
-    elif kind == "DeepSpeedZeroOptimizer":
-        groups = zip(outer.bit16_groups, outer.bit16_groups_flat, outer.single_partition_of_fp32_groups, strict=True)
-        for group, flat, master in groups:
-            for p in group:  # the parameters are views of one buffer, which the ranks share equally
-                offset = (p.data_ptr() - flat.data_ptr()) // flat.element_size()
-                if not 0 <= offset <= flat.numel() - p.numel() or master.numel() * engine.world_size != flat.numel():
-                    raise unknown_layout("a parameter lies outside its group's buffer")
-                yield p, master, offset
-    elif kind == "DeepSpeedZeroOptimizer_Stage3" and not outer.swap_optimizer:
-        for group, master in zip(outer.fp16_groups, outer.fp32_partitioned_groups_flat, strict=True):
-            yield from ((p, master, outer.grad_position[outer.get_param_id(p)][1]) for p in group)
-    else:
-        raise unknown_layout(f"its optimizer is a {kind}")
+def _tensors(engine: DeepSpeedEngine, master: Master) -> dict[str, Tensor]:
+    state = inner_optimizer(engine).state.get(master.tensor, {})
+    return {key: value for key, value in sorted(state.items()) if not _is_counter(key, value, master)}
 
 
-def _state(engine: Any, master: Tensor) -> dict[str, Tensor]:
-    """Adam's state for a master, made as Adam would make it at its first step."""
-    inner = _inner(engine)
-    if not inner.state[master]:
-        step = torch.zeros((), device=master.device if inner.defaults.get("fused") else "cpu")
-        inner.state[master] = {"step": step, **{kind: torch.zeros_like(master) for kind in KINDS[1:]}}
-    return inner.state[master]
+def _muon_matrices(engine: DeepSpeedEngine, master: Master) -> list[Tensor] | None:
+    """At stages 1 and 2, Muon's momentum holds the whole of each matrix that this rank has any part of."""
+    if engine.zero_optimization_stage() not in (1, 2) or engine.optimizer.cpu_offload:
+        return None
+    if not inner_optimizer(engine).param_groups[master.group].get("use_muon"):
+        return None
+    return engine.optimizer.params_in_partition[master.group]
 
 
-def optimizer_shards(engine: Any, kinds: tuple[str, ...] = KINDS) -> dict[str, Shard]:
-    """This rank's live part of every master and moment, as `KIND/PARAMETER NAME`, in one order on all ranks."""
-    places = {id(p): (master, offset) for p, master, offset in _places(engine)}
-    stage, shards = engine.zero_optimization_stage(), {}
-    where = engine.global_rank, engine.world_size
-    for name, p in engine.module.named_parameters():
-        if id(p) not in places:
-            continue
-        master, offset = places[id(p)]
-        for kind in kinds:
-            flat = (master if kind == "master" else _state(engine, master)[kind]).detach().view(-1)
-            if stage == 3:
-                each = p.ds_tensor.ds_numel
-                shards[f"{kind}/{name}"] = window(flat[offset : offset + each], p.ds_shape, 0, each, *where)
-            else:
-                shards[f"{kind}/{name}"] = (
-                    window(flat, p.shape, offset, len(flat), *where) if stage else Shard(p.shape, flat)
-                )
+def _muon_shards(engine: DeepSpeedEngine, master: Master, momentum: Tensor, whole: bool) -> dict[str, Shard]:
+    matrices = _muon_matrices(engine, master) or []
+    parts = momentum.split([matrix.numel() for matrix in matrices])
+    held = {id(matrix): part for matrix, part in zip(matrices, parts, strict=True)}
+    shards = {}
+    for member in master.members:
+        part = held.get(id(member.parameter), momentum[:0])
+        place = shard_of(engine, member, master.tensor)
+        start = sum((place.sizes or ())[: engine.global_rank])
+        own = place._replace(local=part[start : start + len(place.local)])
+        shards[member.name] = Shard(place.shape, part) if whole else own
     return shards
 
 
-def publish_masters(engine: Any) -> None:
-    """Collective. Make the model's weights those of the masters."""
-    outer, stage = engine.optimizer, engine.zero_optimization_stage()
-    if stage == 3:
-        outer._partition_all_parameters()
-        for index in range(len(outer.fp16_groups)):
-            outer._reassign_or_swap_out_partitioned_parameters(index)
-    elif stage:
-        outer.update_lp_params()
+def _shards(engine: DeepSpeedEngine, master: Master, key: str, tensor: Tensor, to_fill: bool) -> dict[str, Shard]:
+    if engine.zero_optimization_stage() == 0:  # a master is one whole parameter, so its state may have any shape
+        by_name = {master.members[0].name: Shard(tensor.shape, tensor.detach().view(-1))}
+    elif key != "master" and _muon_matrices(engine, master) is not None:
+        by_name = _muon_shards(engine, master, tensor, whole=to_fill)
+    elif tensor.shape == master.tensor.shape:
+        by_name = {member.name: shard_of(engine, member, tensor) for member in master.members}
     else:
-        for p, master, _ in _places(engine):
-            p.data.copy_(master.data)
+        raise UserError(
+            f"the optimizer's {key} is not one number for each weight, so it can't be sharded: use --zero 0"
+        )
+    return {f"{key}/{name}": shard for name, shard in by_name.items()}
 
 
-def counters(engine: Any) -> dict[str, Any]:
-    """Adam's count of updates and, in fp16, the loss scaler."""
+def master_shards(engine: DeepSpeedEngine) -> dict[str, Shard]:
+    """This rank's live part of every trained parameter's fp32 weight, as `master/PARAMETER`."""
+    shards = {}
+    for master in masters(engine):
+        shards |= _shards(engine, master, "master", master.tensor, to_fill=False)
+    return shards
+
+
+def state_buffers(engine: DeepSpeedEngine) -> list[Tensor]:
+    """The tensors that `live_state` gives views of. While these stay the same objects, so do the views."""
+    return [tensor for master in masters(engine) for tensor in (master.tensor, *_tensors(engine, master).values())]
+
+
+def live_state(engine: DeepSpeedEngine) -> dict[str, Shard]:
+    """This rank's live part of the masters and of every tensor that the optimizer keeps, in one order on all ranks."""
+    shards = master_shards(engine)
+    for master in masters(engine):
+        for key, tensor in _tensors(engine, master).items():
+            shards |= _shards(engine, master, key, tensor, to_fill=False)
+    return shards
+
+
+def _blank(engine: DeepSpeedEngine, master: Master, key: str, saved_shape: Sequence[int]) -> Tensor:
+    if engine.zero_optimization_stage() == 0:
+        return master.tensor.new_zeros(tuple(saved_shape))
+    if tuple(saved_shape) != tuple(shape(master.members[0].parameter)):
+        raise UserError(
+            f"the optimizer's {key} is not one number for each weight, so it can't be sharded: use --zero 0"
+        )
+    matrices = _muon_matrices(engine, master)
+    if matrices is not None:
+        return master.tensor.new_zeros(sum(matrix.numel() for matrix in matrices))
+    if engine.zero_optimization_stage() == 3 and inner_optimizer(engine).param_groups[master.group].get("use_muon"):
+        return torch.zeros_like(master.tensor, dtype=engine.communication_data_type)
+    return torch.zeros_like(master.tensor)
+
+
+def blank_state(engine: DeepSpeedEngine, saved_shapes: Mapping[str, Sequence[int]]) -> dict[str, Shard]:
+    """Give the optimizer zeros for the tensors that a checkpoint has, in place of its own, and return them to fill."""
+    keys = sorted({name.partition("/")[0] for name in saved_shapes} - {"master"})
+    inner = inner_optimizer(engine)
+    shards = {}
+    for master in masters(engine):
+        inner.state.pop(master.tensor, None)
+        for key in keys:
+            saved_shape = saved_shapes.get(f"{key}/{master.members[0].name}")
+            if saved_shape is not None:
+                inner.state[master.tensor][key] = _blank(engine, master, key, saved_shape)
+                shards |= _shards(engine, master, key, inner.state[master.tensor][key], to_fill=True)
+    return shards
+
+
+def optimizer_kind(engine: DeepSpeedEngine) -> str:
+    """Optimizers of one kind can take over each other's state."""
+    inner = inner_optimizer(engine)
+    name = "Adam" if isinstance(inner, torch.optim.Adam) else type(inner).__name__
+    return " with ".join([name, *(switch for switch in _SWITCHES if inner.param_groups[0].get(switch))])
+
+
+def _optimizer_counters(engine: DeepSpeedEngine) -> dict[str, dict[str, Any]]:
+    """Under "" those of the first master, and by parameter name any that differ. A tensor is a list of one number."""
+    by_name: dict[str, dict[str, Any]] = {}
+    for master in masters(engine):
+        own = {}
+        for key, value in inner_optimizer(engine).state.get(master.tensor, {}).items():
+            if not _is_counter(key, value, master):
+                continue
+            if not isinstance(value, Tensor | int | float | None):
+                raise unknown_layout(f"the optimizer's {key} is a {type(value).__name__}, not a tensor or a number")
+            own[key] = [value.item()] if isinstance(value, Tensor) else value
+        if own != by_name.setdefault("", own):
+            by_name |= {member.name: own for member in master.members}
+    return by_name
+
+
+def counters(engine: DeepSpeedEngine) -> dict[str, Any]:
+    """As JSON: the engine's counts of steps, the optimizer's own counters and, in fp16, the loss scaler."""
     scaler = vars(engine.optimizer.loss_scaler) if engine.fp16_enabled() else {}
-    adam_step = int(_state(engine, next(_places(engine))[1])["step"])
-    return {"adam_step": adam_step, "loss_scaler": {key: scaler[key] for key in _SCALER if key in scaler}}
+    own = _optimizer_counters(engine)
+    step = own[""].get("step", engine.global_steps - engine.skipped_steps)
+    return {
+        "adam_step": int(step[0] if isinstance(step, list) else step),  # the updates that were applied
+        "loss_scaler": {key: scaler[key] for key in _LOSS_SCALER if key in scaler},
+        "optimizer": {"kind": optimizer_kind(engine), "counters": own},
+        "engine": {name: getattr(engine, name) for name in _ENGINE_COUNTS},
+    }
 
 
-def set_counters(engine: Any, saved: dict[str, Any]) -> None:
-    for _, master, _ in _places(engine):
-        _state(engine, master)["step"].fill_(saved["adam_step"])
+def set_counters(engine: DeepSpeedEngine, saved: Mapping[str, Any]) -> None:
+    """Restore what `counters` gave. Where it has only `adam_step`, as in format 1, the optimizer is Adam."""
+    inner = inner_optimizer(engine)
+    adams = {"step": [saved["adam_step"]]} if saved["adam_step"] else {}
+    by_name = saved["optimizer"]["counters"] if "optimizer" in saved else {"": adams}
+    for master in masters(engine):
+        settings = inner.param_groups[master.group]
+        for key, value in by_name.get(master.members[0].name, by_name[""]).items():
+            is_on_host = key == "step" and not (settings.get("fused") or settings.get("capturable"))
+            if isinstance(value, list):
+                value = torch.tensor(
+                    value[0], dtype=torch.float32, device="cpu" if is_on_host else master.tensor.device
+                )
+            inner.state[master.tensor][key] = value
     if engine.fp16_enabled():
         vars(engine.optimizer.loss_scaler).update(saved["loss_scaler"])
-
-
-def _refuse_unreduced_gradients(outer: Any) -> None:
-    step = outer.step
-
-    def checked() -> Any:
-        if any(p.grad is not None for group in outer.fp16_groups for p in group):
-            raise UserError("a gradient bypassed ZeRO-3, as one through output_hidden_states does: use --zero 2")
-        return step()
-
-    outer.step = checked
-
-
-def adopt(engine: Any) -> None:
-    """Make a new engine behave alike at every stage."""
-    if engine.fp16_enabled() and not engine.zero_optimization_stage():
-        raise unknown_layout("stage 0 does not scale the loss in fp16")
-    set_counters(engine, counters(engine) | {"adam_step": 0})  # in bf16, DeepSpeed has taken a dummy step
-    if engine.fp16_enabled():  # the run counts the skips, and ends with a message of its own
-        engine.optimizer.loss_scaler.raise_error_at_min_scale = False
-    if engine.zero_optimization_stage() == 3:
-        _refuse_unreduced_gradients(engine.optimizer)
-    if engine.optimizer is not _inner(engine):
-        return
-    # In fp32 DeepSpeed neither reports the norm nor skips a non-finite update, so the clipping moves here.
-    limit, engine._config.gradient_clipping = engine.gradient_clipping(), 0.0
-
-    def clip_or_skip(optimizer: Any, *_: Any) -> None:
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        optimizer._global_grad_norm = torch.nn.utils.clip_grad_norm_(parameters, limit or float("inf"))
-        optimizer.overflow = not optimizer._global_grad_norm.isfinite()
-        if optimizer.overflow:
-            optimizer.zero_grad()
-
-    engine.optimizer.register_step_pre_hook(clip_or_skip)
-
-
-def outcome(engine: Any) -> tuple[bool, float]:
-    """Whether the last step updated the weights, and its gradient norm before clipping."""
-    applied = engine.was_step_applied()
-    return applied, float(engine.get_global_grad_norm()) if applied else float("nan")
+    for name, count in saved.get("engine", {}).items():
+        setattr(engine, name, count)

@@ -38,16 +38,27 @@ def _as_it_resolves_today(old, collection):
     return module
 
 
+def _default(parameter):
+    """Of `flag(DEFAULT, help, …)`, only the first argument."""
+    is_flag = isinstance(parameter.default, griffe.ExprCall) and str(parameter.default.function) == "flag"
+    return str(parameter.default.arguments[0] if is_flag else parameter.default)
+
+
+def _matters(breakage):
+    if breakage.kind is griffe.BreakageKind.PARAMETER_CHANGED_DEFAULT:
+        return _default(breakage.old_value) != _default(breakage.new_value)
+    is_submodule = not breakage.obj.is_alias and breakage.obj.is_module  # each has its own turn
+    # griffe compares the source text of an attribute's value, which says nothing of its behaviour.
+    return not is_submodule and breakage.kind is not griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE
+
+
 def breakages(old_root, new_root):
-    found, collection = [], _load(new_root)[0].modules_collection
+    collection = _load(new_root)[0].modules_collection
+    found = []
     for package in _load(old_root):
         for old in _modules(package):
-            for breakage in griffe.find_breaking_changes(old, _as_it_resolves_today(old, collection)):
-                is_submodule = not breakage.obj.is_alias and breakage.obj.is_module  # each has its own turn
-                # griffe compares the source text of an attribute's value, which says nothing of its behaviour.
-                if not is_submodule and breakage.kind is not griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE:
-                    found.append(f"{breakage.obj.path}: {breakage.explain()}")
-    return found
+            found += griffe.find_breaking_changes(old, _as_it_resolves_today(old, collection))
+    return [f"{one.obj.path}: {one.explain(griffe.ExplanationStyle.MARKDOWN)}" for one in found if _matters(one)]
 
 
 def _checkout(folder):
@@ -57,7 +68,8 @@ def _checkout(folder):
 
 
 def test_nothing_public_is_gone_or_takes_other_arguments(tmp_path):
-    assert breakages(_checkout(tmp_path), rig.ROOT) == []
+    found = breakages(_checkout(tmp_path), rig.ROOT)
+    assert not found, "\n".join(found)
 
 
 def test_the_comparison_notices_a_lost_name_and_a_lost_argument(tmp_path):

@@ -1,0 +1,11 @@
+"""From examples to this rank's micro-batches, in step with every other rank.
+
+An *encoder* turns an example into *pieces*, each of which goes through the model in one call. Every rank makes the
+same number of calls, so one that has too few pieces repeats one as *filler*, which has no weight.
+"""
+
+from engine.batches.pieces import Encoder, MicroBatch, Piece, Share
+from engine.batches.prediction import predict
+from engine.batches.training import Step, Steps
+
+__all__ = ["Encoder", "MicroBatch", "Piece", "Share", "Step", "Steps", "predict"]

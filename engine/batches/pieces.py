@@ -1,0 +1,104 @@
+"""Pieces, and their arrangement into micro-batches that match every other rank's."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from engine import sampler
+from engine.distributed import World
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Piece(Generic[T]):
+    """An encoded example, or a part of one, that goes through the model in one call."""
+
+    data: T
+    shape: tuple[int, int]  # (rows, width); see sampler.split
+    weight: float = 1  # its share of the loss's denominator; 0 for filler
+    needs: frozenset[str] = frozenset()  # optional paths through the model, which all ranks must then take
+    counts: Mapping[str, int] = field(default_factory=dict)  # summed into the log: "tokens", and what was cut
+
+
+class Encoder(Protocol[T]):
+    """Turns examples into pieces. It runs on a thread, and must not use the global random generators."""
+
+    def cost(self, example: Any) -> float:
+        """An estimate of the tokens, made without tokenising."""
+
+    def encode(self, example: Any) -> list[Piece[T]]:
+        """One piece or more."""
+
+
+@dataclass(frozen=True)
+class MicroBatch(Generic[T]):
+    """What one forward call takes."""
+
+    pieces: list[Piece[T]]
+    needs: frozenset[str]  # of this call on any rank
+    owners: list[int | None]  # each piece's example, by its place in the mega-batch; None for filler
+
+
+class Owned(NamedTuple):
+    """A piece, and the place in the mega-batch of the example that it is from."""
+
+    owner: int | None
+    piece: Piece[Any]
+
+
+Share = list[Owned]  # the pieces that one rank was dealt
+
+
+def _filler(piece: Piece[T]) -> Owned:
+    return Owned(None, replace(piece, weight=0, counts={}))
+
+
+def encode_share(
+    example_at: Callable[[int], object], costs: Sequence[float], encoder: Encoder[T], world: World
+) -> Share:
+    """Deal examples by their costs, and encode this rank's. With none, it takes the cheapest as filler."""
+    mine = sampler.deal(costs, world.size)[world.rank]
+    share = [Owned(place, piece) for place in mine for piece in encoder.encode(example_at(place))]
+    return share or [_filler(encoder.encode(example_at(costs.index(min(costs))))[0])]
+
+
+def _needs(call: Share) -> set[str]:
+    return {need for owned in call for need in owned.piece.needs}
+
+
+def _simplicity(piece: Piece[T]) -> tuple[int, int]:
+    rows, width = piece.shape
+    return len(piece.needs), rows * width
+
+
+def align(share: Share, budget: int, world: World) -> list[MicroBatch[Any]]:
+    """Collective. This rank's micro-batches: as many as the busiest rank has, each with all ranks' needs."""
+    shapes = [owned.piece.shape for owned in share]
+    count = int(world.greatest(len(sampler.split(shapes, budget))))
+    filler = _filler(min((owned.piece for owned in share), key=_simplicity))
+    calls = [[share[at] for at in sorted(members)] or [filler] for members in sampler.split(shapes, budget, count)]
+    # Calls with the same needs then meet across ranks, so that few take a path only to keep the others company.
+    calls.sort(key=lambda call: -len(_needs(call)))
+    needs: list[set[str]] = [set() for _ in calls]
+    for name in world.total({f"{at} {need}": 1 for at, call in enumerate(calls) for need in _needs(call)}):
+        at, need = name.split(" ", 1)
+        needs[int(at)].add(need)
+    return [
+        MicroBatch([owned.piece for owned in call], frozenset(shared), [owned.owner for owned in call])
+        for call, shared in zip(calls, needs, strict=True)
+    ]
+
+
+def ahead(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """`map`, with the next result being made on a thread while this one is in use. `items` is read by the caller."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = None
+        for item in items:
+            ready, coming = coming, thread.submit(work, item)
+            if ready is not None:
+                yield ready.result()
+        if coming is not None:
+            yield coming.result()

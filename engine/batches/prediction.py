@@ -1,0 +1,86 @@
+"""Running a model over a whole set, with each example computed once, on one rank."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import NamedTuple, TypeVar
+
+from engine import log
+from engine.batches.pieces import Encoder, MicroBatch, R, Share, T, ahead, align, encode_share
+from engine.distributed import World
+
+import torch
+from torch import nn
+
+E = TypeVar("E")
+_CALLS_A_CHUNK = 8  # about so many on each rank, between two checks for a stop
+
+
+class _Chunk(NamedTuple):
+    examples: list[object]
+    costs: list[float]
+
+
+def _chunks(examples: Sequence[object], encoder: Encoder[T], budget: int, ranks: int) -> Iterator[_Chunk]:
+    chunk = _Chunk([], [])
+    cost = 0.0
+    for index in range(len(examples)):
+        chunk.examples.append(examples[index])
+        chunk.costs.append(encoder.cost(chunk.examples[-1]))
+        cost += chunk.costs[-1]
+        if cost >= _CALLS_A_CHUNK * budget * ranks and len(chunk.examples) >= ranks:
+            yield chunk
+            chunk = _Chunk([], [])
+            cost = 0.0
+    if chunk.examples:
+        yield chunk
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """No dropout and no graph. Afterwards each module has its own mode again, so a frozen teacher stays as it was."""
+    were_training = [module for module in model.modules() if module.training]
+    if were_training:
+        model.eval()
+    try:
+        with torch.no_grad():  # not inference_mode, after which a ZeRO-3 step raises
+            yield
+    finally:
+        for module in were_training:
+            module.training = True
+
+
+def predict(
+    model: nn.Module,
+    examples: Sequence[E],
+    encoder: Encoder[T],
+    forward: Callable[[MicroBatch[T]], Iterable[R]],
+    budget: int,
+    world: World,
+    check: Callable[[], None] = lambda: None,
+) -> Iterator[tuple[E, list[R]]]:
+    """Collective. Each example with the results of its pieces, in order and on every rank.
+
+    `forward` gives one result for each piece of a micro-batch. `check` is called between chunks, and may stop.
+    """
+
+    def encode(chunk: _Chunk) -> tuple[list, Share]:
+        return chunk.examples, encode_share(chunk.examples.__getitem__, chunk.costs, encoder, world)
+
+    def compute(share: Share) -> list[tuple[int, R]]:
+        """This rank's results with their owners, in the order in which the pieces were made."""
+        results = {}
+        with _evaluating(model):
+            for batch in align(share, budget, world):
+                for piece, result in zip(batch.pieces, forward(batch), strict=True):
+                    results[id(piece)] = result
+        return [(owner, results[id(piece)]) for owner, piece in share if owner is not None]
+
+    with closing(log.Progress("evaluating", len(examples))) as progress:
+        for chunk, share in ahead(encode, _chunks(examples, encoder, budget, world.size)):
+            check()
+            results: list[list[R]] = [[] for _ in chunk]
+            for owner, result in itertools.chain.from_iterable(world.gather(compute(share))):
+                results[owner].append(result)
+            progress.advance(len(chunk))
+            yield from zip(chunk, results, strict=True)

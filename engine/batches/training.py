@@ -1,0 +1,150 @@
+"""The steps of a run, each as this rank's micro-batches."""
+
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from engine import log, zero
+from engine.batches.pieces import Encoder, MicroBatch, Share, T, ahead, align, encode_share
+from engine.distributed import World, seed_everything
+from engine.errors import UserError
+from engine.sampler import Sampler, mega_batches
+from engine.schedule import Plan
+
+import numpy as np
+import torch
+from deepspeed import DeepSpeedEngine
+
+_WEIGHT = " weight"  # summed with the pieces' counts, under a name that none of them has
+_LEAST_BUDGET = 16
+
+
+@dataclass(frozen=True)
+class Step(Generic[T]):
+    """One update's work on this rank."""
+
+    number: int  # counted from 1
+    lr_factor: float
+    micro_batches: list[MicroBatch[T]]
+    scale: float  # times a rank's summed loss gives, once DeepSpeed averages the ranks, the mega-batch's mean
+    counts: Mapping[str, int]  # over all ranks
+    weight: float = 1.0  # of all ranks' pieces: what the summed loss is divided by
+
+
+@dataclass
+class _MegaBatch:
+    number: int
+    epoch: int
+    indices: list[int]
+    examples: dict[int, object]  # those that this rank has read, by their place
+    costs: np.ndarray  # until the ranks have summed theirs, zero for the examples that this one has not read
+
+
+class Steps(Generic[T]):
+    """The steps after `start`, up to `end` or the plan's last. Iterating is collective.
+
+    `read(index, epoch)` gives an example, and must be a pure function of the two. The global generators are seeded anew
+    for each step, so the seed and the step are the whole random state.
+    """
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        plan: Plan,
+        read: Callable[[int, int], object],
+        encoder: Encoder[T],
+        world: World,
+        *,
+        budget: int | None,
+        seed: int,
+        start: int = 0,
+        end: int | None = None,
+    ) -> None:
+        if budget is None:
+            raise UserError("there is no token budget: give --micro-tokens, or call config.resolve first")
+        self.sampler = sampler
+        self.plan = plan
+        self.read = read
+        self.encoder = encoder
+        self.world = world
+        self.budget = budget
+        self.seed = seed
+        self.start = start
+        self.end = plan.total_steps if end is None else end
+        self._is_to_be_repeated = False
+        if plan.batch_size < world.size:
+            idle = world.size - plan.batch_size
+            log.warn(f"{idle} of the {world.size} ranks get no example: --batch-size {world.size} would use them all")
+
+    def _weigh(self, numbered: tuple[int, list[int]]) -> _MegaBatch:
+        """Each rank reads and weighs only a stride of the examples."""
+        number, indices = numbered
+        epoch = (number - 1) // len(self.sampler)
+        places = range(self.world.rank, len(indices), self.world.size)
+        examples = {place: self.read(indices[place], epoch) for place in places}
+        costs = np.zeros(len(indices))
+        costs[places] = [self.encoder.cost(example) for example in examples.values()]
+        return _MegaBatch(number, epoch, indices, examples, costs)
+
+    def _share_costs(self, batch: _MegaBatch) -> _MegaBatch:
+        checksum = zlib.crc32(np.asarray(batch.indices, dtype=np.int64).tobytes())
+        if not self.world.agree(checksum):
+            raise UserError(f"the ranks drew different examples for step {batch.number}: give the sampler a fixed seed")
+        self.world.reduce(torch.from_numpy(batch.costs))
+        return batch
+
+    def _encode(self, batch: _MegaBatch) -> tuple[int, Share]:
+        def example_at(place: int) -> object:
+            return batch.examples[place] if place in batch.examples else self.read(batch.indices[place], batch.epoch)
+
+        return batch.number, encode_share(example_at, batch.costs.tolist(), self.encoder, self.world)
+
+    def _step(self, number: int, share: Share) -> Step[T]:
+        micro_batches = align(share, self.budget, self.world)
+        own: Counter[str] = Counter()
+        for _, piece in share:
+            own.update({**piece.counts, _WEIGHT: piece.weight})
+        totals = self.world.total(own)
+        weight = totals.pop(_WEIGHT)
+        counts = Counter({name: int(count) for name, count in totals.items() if count})
+        scale = self.world.size / weight if weight else 0.0
+        seed_everything(self.seed, number, self.world.rank)
+        return Step(number, self.plan.lr_factor(number), micro_batches, scale, counts, weight)
+
+    def _after(self, done: int) -> Iterator[Step[T]]:
+        # Reading and encoding run ahead on threads. The collectives stay on this one.
+        numbered = enumerate(mega_batches(self.sampler, done, self.end), done + 1)
+        weighed = map(self._share_costs, ahead(self._weigh, numbered))
+        for number, share in ahead(self._encode, weighed):
+            yield self._step(number, share)
+
+    def __iter__(self) -> Iterator[Step[T]]:
+        done = self.start
+        while done < self.end:
+            for step in self._after(done):
+                yield step
+                if self._is_to_be_repeated:
+                    self._is_to_be_repeated = False
+                    break
+                done = step.number
+
+    def repeat_smaller(self, engine: DeepSpeedEngine, error: torch.OutOfMemoryError) -> None:
+        """After running out of memory: drop the step's gradients, and give it again with half the token budget.
+
+        The gradients come out the same. With several ranks the others are inside a collective, so `error` is raised.
+        """
+        half = self.budget // 2
+        if half < _LEAST_BUDGET:
+            raise error
+        if self.world.size > 1:
+            error.add_note(f"run the same command with --micro-tokens {half}")
+            raise error
+        log.warn(f"out of memory at {self.budget} tokens a micro-batch: going on with --micro-tokens {half}")
+        zero.drop_gradients(engine)
+        self.budget = half
+        encoder: Any = self.encoder
+        if hasattr(encoder, "budget"):  # it cuts long examples into pieces that fit
+            encoder.budget = half
+        self._is_to_be_repeated = True

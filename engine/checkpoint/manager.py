@@ -1,0 +1,328 @@
+"""A run folder over a run's life. The recipe says when to evaluate and save; this knows how, and what is safe."""
+
+import copy
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from engine import distributed, files, log, optim, state, zero
+from engine.checkpoint import folder, own, store, tensors, writing
+from engine.checkpoint.identity import Identity
+from engine.checkpoint.own import Packed
+from engine.checkpoint.standing import Standing
+from engine.distributed import World
+from engine.errors import Stopped, UserError, require
+from engine.log import tracking
+from engine.state import Snapshot, copies
+
+from deepspeed import DeepSpeedEngine
+
+T = TypeVar("T")
+
+
+class Checkpoints:
+    """Claims the folder on entry, and refuses to resume another run than `identity`. All methods are collective.
+
+    The `keep` newest checkpoints stay, besides the best. Each of `side_files` adds files to every checkpoint.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        identity: Identity,
+        world: World,
+        keep: int = 2,
+        side_files: Sequence[writing.SideFiles] = (),
+    ) -> None:
+        self.path = path
+        self.identity = identity
+        self.world = world
+        self.keep = keep
+        self.side_files = side_files
+        self.settings: dict[str, Any] = {
+            **identity.settings,
+            "out": str(path.absolute()),
+            "total_steps": identity.total_steps,
+        }
+        self.newest: Path | None = None  # the checkpoint that `resume` loads
+        self.standing = Standing()
+        self.save_seconds = 0.0  # the longest that a save has taken to reach the disk
+        self.writing: Future[None] | None = None
+        self._engine: DeepSpeedEngine | None = None
+        self._is_finished = False
+        self._remembered: dict[str, object] = {}
+        self._saved = Standing(step=-1)
+        self._saved_own = Packed()
+        self._saved_time = time.monotonic()
+        self._background = distributed.background()
+        self._cleanup = ExitStack()
+        self._writer = ThreadPoolExecutor(1)
+
+    def __enter__(self) -> Self:
+        for name in self.settings.get("log", ()):
+            require(tracking.CLIENTS[name], name)
+        ours = {**self.identity.fingerprints, **self.identity.dev}
+        for theirs in self.world.gather(ours):
+            differing = [name for name in ours if ours[name] != theirs[name]]
+            if differing:
+                raise UserError(f"the {differing[0]} differs between the hosts: give each the same files")
+        with ExitStack() as claim:
+            self.newest = self.world.on_main(lambda: self._claim(claim))
+            self._read_newest()
+            self._cleanup = claim.pop_all()
+        log.say(f"run folder: {self.path}")
+        return self
+
+    def _claim(self, claim: ExitStack) -> Path | None:
+        resume_from = self.settings.get("resume_from")
+        if resume_from and self.settings.get("init_from") not in (None, resume_from):
+            raise UserError("--resume-from and --init-from exclude each other")
+        claim.enter_context(folder.lock(self.path))
+        newest = folder.newest_whole(self.path)
+        if newest:
+            changes = self.identity.changes_from(store.read_manifest(newest))
+            if changes:
+                raise UserError(
+                    f"{self.path} holds a run with other settings: {'; '.join(changes)}. "
+                    f"Choose another --out, with --resume-from {newest} to go on from its weights"
+                )
+        elif resume_from:
+            changes = self.identity.changed_contents(store.read_manifest(Path(resume_from)), ["base model"])
+            if changes:
+                raise UserError(f"--resume-from {resume_from}: {changes[0]}")
+        return newest
+
+    def _read_newest(self) -> None:
+        newest = self.newest
+        if newest is None:
+            self.settings["run_id"] = self.world.on_main(lambda: uuid.uuid4().hex[:16])
+            self.settings["project"] = self.identity.project
+            return
+        manifest = self.world.on_main(lambda: store.read_manifest(newest))
+        self.settings["run_id"] = manifest["run_id"]
+        self.settings["project"] = manifest["settings"]["project"]
+        self.standing = Standing.from_manifest(manifest)
+        self._saved = copy.deepcopy(self.standing)
+        self._saved_own = self.world.on_main(lambda: tensors.read_own(newest, manifest))
+        self._saved_own.tree.pop(own.ENGINE, None)
+        if self.identity.lengthens(manifest):
+            self.standing.ended = False
+            log.warn(
+                f"the run is lengthened to {self.identity.total_steps} steps. "
+                "Its rate now follows the longer schedule, so it may rise again, and the run differs from one that "
+                "was that long from the start"
+            )
+
+    def remember(self, name: str, value: T) -> T:
+        """Keep `value` in every checkpoint, as rank 0 has it then. If the run has saved it, it is first restored.
+
+        It is changed in place, so it is a dict, a list, a tensor, or anything with a `state_dict`.
+        """
+        own.check_fillable(name, value)
+        if name in self._remembered:
+            raise UserError(f"{name} is remembered already: call remember once, before the loop")
+        if name in self._saved_own.tree:
+            own.fill(value, self._saved_own.get(name, self.world.device))
+        self._remembered[name] = value
+        return value
+
+    def resume(self, engine: DeepSpeedEngine) -> int:
+        """Take charge of a new engine's state, load the newest checkpoint into it, and return the steps done."""
+        if self._engine is not None or engine.global_steps:
+            raise UserError("resume is called once, before the first step")
+        zero.adopt(engine)
+        self.settings["trains"] = optim.summary(engine.module)
+        log.say(self.settings["trains"])
+        _say_what_is_not_shipped(engine)
+        began = time.monotonic()
+        start = self.newest or self.settings.get("resume_from")
+        if start:
+            tensors.load(engine, start)
+        self.save_seconds = time.monotonic() - began  # until there is a save to go by
+        done = engine.global_steps = self.standing.step
+        if self.newest:
+            log.say(f"this run is finished, at step {done}" if done == self.last_step else f"resuming at step {done}")
+        self._check_best()
+        self.world.on_main(self._take_over)
+        self._engine = engine
+        self._saved_time = time.monotonic()
+        engine.train()
+        return done
+
+    def _check_best(self) -> None:
+        standing = self.standing
+        if standing.best and standing.best_basis != self.identity.evaluation_digest:
+            standing.start_best_anew()
+        elif standing.best and not self.world.on_main(lambda: folder.find(self.path, standing.best["step"])):
+            log.warn(f"no whole checkpoint of the best step, {standing.best['step']}, is left, so best starts anew")
+            standing.best = {}
+            standing.metrics = {}
+        standing.best_basis = self.identity.evaluation_digest
+
+    def _take_over(self) -> None:
+        if self.newest:  # a kill may have come between a checkpoint and its aliases
+            self._tidy(self.standing)
+        else:  # on a resume, new settings bind only once they have led to a checkpoint
+            self._write_config()
+        if self.identity.recipe is not None and self.standing.step < self.last_step:
+            folder.keep_recipe(self.path, self.identity.recipe, self.standing.step)
+
+    @property
+    def engine(self) -> DeepSpeedEngine:
+        """The one that `resume` was given."""
+        if self._engine is None:
+            raise UserError("call resume(engine) first: without it a run would start again over its own checkpoints")
+        return self._engine
+
+    @property
+    def last_step(self) -> int:
+        """Where the run ends: at its planned length, or where its recipe has ended it."""
+        return self.standing.step if self.standing.ended else self.identity.total_steps
+
+    @property
+    def history(self) -> log.History:
+        """For `log.Metrics`: the run's log as far as the checkpoint that was resumed."""
+        step = self.engine.global_steps
+        standing = self.standing
+        return log.History(self.path, self.identity.total_steps, step, standing.metrics, standing.counts, self.settings)
+
+    @property
+    def best_step(self) -> int | None:
+        """That of the best evaluation so far."""
+        return self.standing.best.get("step")
+
+    def is_evaluated(self, step: int) -> bool:
+        """Whether `record` has had this step's scores, before a resume perhaps."""
+        return step == self.standing.step and bool(self.standing.metrics)
+
+    def minutes_since_save(self) -> float:
+        """The same number on every rank."""
+        return self.world.greatest(time.monotonic() - self._saved_time) / 60
+
+    def _advance_to(self, step: int, steps_taken: int) -> None:
+        if step != steps_taken:
+            raise UserError(f"this is step {step}, but the engine has taken {steps_taken}: call engine.step() first")
+        if step != self.standing.step and self.best_step == self.standing.step != self._saved.best.get("step"):
+            raise UserError(f"step {self.best_step} was the best, and was not saved: save where best_step is this step")
+        self.standing.advance_to(step)
+
+    def record(
+        self, step: int, scores: Mapping[str, float], metric: str | None = None, direction: str = "auto"
+    ) -> None:
+        """Take an evaluation, as rank 0 has it. `metric`, or else the first score, picks `best/`.
+
+        A `direction` of max or min overrides the one that the score states.
+        """
+        self._advance_to(step, self.engine.global_steps)
+        self.standing.record(self.world.on_main(lambda: dict(scores)), metric, direction)
+
+    def _pack_own(self) -> Packed:
+        # What an earlier recipe remembered and this one does not is handed on.
+        packed = Packed()
+        for name in self._saved_own.tree.keys() - self._remembered.keys():
+            packed.add(name, self._saved_own.get(name, self.world.device))
+        for name, value in self._remembered.items():
+            packed.add(name, value)
+        return packed
+
+    def save(self, step: int, snapshot: Snapshot) -> None:
+        """Checkpoint the step that has just been taken. The gather and the writing go on in the background."""
+        if self._is_finished:
+            raise UserError("the run is finished, and the model now holds its best weights: save before finish")
+        self._advance_to(step, min(snapshot.steps_taken, self.engine.global_steps))
+        packed = self._pack_own() if self.world.rank == 0 else Packed()
+        if self.standing == self._saved and self.world.on_main(lambda: packed.equals(self._saved_own)):
+            return
+        self.wait()
+        side_files = writing.collect(self.side_files if self.world.rank == 0 else ())
+        self._saved = copy.deepcopy(self.standing)
+        self._saved_own = packed if self.world.rank == 0 else self._saved_own
+        self._saved_time = time.monotonic()
+        self.writing = self._writer.submit(self._write, snapshot, self._saved, packed, side_files)
+        if snapshot.copies is None:  # it is a view of the live state
+            self.wait()
+
+    def _write(self, snapshot: Snapshot, standing: Standing, packed: Packed, side_files: dict[str, bytes]) -> None:
+        began = time.monotonic()
+        whose = {"run_id": self.settings["run_id"], "settings": self.settings}
+        notes = asdict(standing) | whose | {"fingerprints": self.identity.fingerprints}
+        target = self.path / f"checkpoint-{standing.step}"
+        self._background.on_main(self._sync_metrics)
+        writing.write(snapshot, target, notes, packed, self._background, side_files)
+        self._background.on_main(self._write_config)
+        self._background.on_main(lambda: self._tidy(standing))
+        self.save_seconds = max(self.save_seconds, time.monotonic() - began)
+
+    def _sync_metrics(self) -> None:
+        """No checkpoint without the rows that lead up to it."""
+        if (self.path / tracking.METRICS).exists():
+            files.sync(self.path / tracking.METRICS)
+
+    def _write_config(self) -> None:
+        files.write_text(self.path / folder.CONFIG, files.to_json(self.settings))
+
+    def _tidy(self, standing: Standing) -> None:
+        best = standing.best.get("step", standing.step)
+        for alias, step in {"first": 0, "best": best, "last": standing.step}.items():
+            folder.point(self.path, alias, step)
+        folder.prune(self.path, self.keep, [best, *standing.former_best])
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the last write has ended in an error, which `wait` raises. Not collective."""
+        return self.writing is not None and self.writing.done() and self.writing.exception() is not None
+
+    def wait(self) -> None:
+        """Until the last save is on disk. A failed one is raised."""
+        if self.writing is not None:
+            self.writing.result()
+
+    def save_now(self) -> int:
+        """Put the engine's last whole step on disk, if it is not there, and return its number."""
+        self.wait()
+        step = self.engine.global_steps
+        self.save(step, state.snapshot(self.engine))
+        self.wait()
+        return step
+
+    def finish(self) -> None:
+        """The run is over, at whatever step: write `last`, and load the best weights back into the live model."""
+        self.standing.ended = self.engine.global_steps < self.identity.total_steps
+        step = self.save_now()
+        if self.best_step not in (None, step):
+            tensors.load(self.engine, self.path / "best", optimizer=False)
+        self._is_finished = True
+
+    def summary(self) -> str:
+        """The outcome in words: the first evaluation beside the best, and where the weights are. Not collective."""
+        lines = []
+        if self.standing.best:
+            lines.append(f"\n{self.standing.before_and_after()}\n")
+        if self.best_step == 0:
+            lines.append(f"warning: step 0 is still the best: training did not improve {self.standing.best['metric']}")
+        kind = "adapter" if copies.contents(self.engine).is_adapter else "model"
+        return "\n".join([*lines, f"the {kind} is in {self.path / 'best'}"])
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
+        with self._cleanup, self._writer:  # leaving the writer waits for it
+            is_orderly = error is None or isinstance(error, Stopped)
+            if is_orderly and self._engine is not None and not self._is_finished:
+                self.save_now()
+
+
+def _say_what_is_not_shipped(engine: DeepSpeedEngine) -> None:
+    contents = copies.contents(engine)
+    if contents.shipped and contents.beside:
+        log.warn(
+            f"{', '.join(list(contents.beside)[:4])} train outside the model that PEFT and transformers load. "
+            f"Checkpoints and exports hold them in {store.BESIDE}, for your own code to apply"
+        )
+    optimized = {name.removeprefix("master/") for name in zero.master_shards(engine)}
+    idle = [name for name, p in engine.module.named_parameters() if p.requires_grad and name not in optimized]
+    if idle:
+        log.warn(f"{idle[0]} needs a gradient but is not in the optimizer, so it does not train")

@@ -1,0 +1,136 @@
+"""A snapshot: each rank's own copy of its shards. Training waits for this, and for nothing else of a save."""
+
+import copy
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from engine import distributed, zero
+from engine.state.contents import Contents, contents_of, own_buffers
+from engine.state.shards import buckets, whole_bytes
+from engine.zero import Shard
+from engine.zero.masters import masters
+from engine.zero.weights import window
+
+import psutil
+import torch
+from deepspeed import DeepSpeedEngine
+from torch import Tensor
+
+ALWAYS_COPIED_BYTES = 1 << 30  # for more than this, the hosts are asked whether they have the room
+
+
+@dataclass(frozen=True)
+class Run:
+    """Shards of one dtype and device, which one call copies."""
+
+    names: list[str]
+    shards: list[Shard]
+    parts: list[Tensor]
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Views of an engine's live state. They hold for as long as its optimizer keeps the same tensors."""
+
+    buffers: list[Tensor]
+    contents: Contents
+    runs: list[Run]
+    whole_bytes: int
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """An engine's state between two steps, as this rank's part of each tensor."""
+
+    contents: Contents
+    counters: dict[str, Any]  # see zero.counters
+    small: dict[str, Any]  # the scheduler's state and the module's own buffers, where there are any
+    runs: list[Run]
+    copies: list[Tensor] | None  # one for each run; None where the hosts lack the room, and training has to wait
+
+    @property
+    def steps_taken(self) -> int:
+        """How often the engine had been told to step."""
+        return self.counters["engine"]["global_steps"]
+
+    def shards(self) -> dict[str, Shard]:
+        """`master/NAME` and the optimizer's tensors, and `frozen/NAME` for the rest of what is shipped."""
+        shards = {}
+        for at, run in enumerate(self.runs):
+            parts = run.parts if self.copies is None else self.copies[at].split([len(part) for part in run.parts])
+            for name, shard, part in zip(run.names, run.shards, parts, strict=True):
+                shards[name] = shard._replace(local=part)
+        return shards
+
+
+_LAYOUTS: weakref.WeakKeyDictionary[DeepSpeedEngine, _Layout] = weakref.WeakKeyDictionary()
+
+
+def _shared_out(shard: Shard, rank: int, ranks: int) -> Shard:
+    """Of a tensor that every rank holds whole, each copies only a slice."""
+    if shard.sizes is not None:
+        return shard
+    each = -(-len(shard.local) // ranks)
+    return window(shard.local[rank * each : (rank + 1) * each], shard.shape, 0, each, rank, ranks)
+
+
+def _lay_out(engine: DeepSpeedEngine, buffers: list[Tensor]) -> _Layout:
+    trained = {id(member.parameter): member.name for master in masters(engine) for member in master.members}
+    contents = contents_of(engine.module, trained)
+    live = zero.live_state(engine) | zero.weight_shards(contents.frozen)
+    alike: dict[tuple[torch.dtype, torch.device], dict[str, Shard]] = {}
+    for name, shard in live.items():
+        own = _shared_out(shard, engine.global_rank, engine.world_size)
+        alike.setdefault((shard.local.dtype, shard.local.device), {})[name] = own
+    runs = [
+        Run(list(bucket), list(bucket.values()), [shard.local for shard in bucket.values()])
+        for shards in alike.values()
+        for bucket in buckets(shards)
+    ]
+    return _Layout(buffers, contents, runs, sum(map(whole_bytes, live.values())))
+
+
+def _layout(engine: DeepSpeedEngine) -> _Layout:
+    buffers = zero.state_buffers(engine)
+    known = _LAYOUTS.get(engine)
+    if known is None or list(map(id, known.buffers)) != list(map(id, buffers)):
+        _LAYOUTS[engine] = _lay_out(engine, buffers)
+    return _LAYOUTS[engine]
+
+
+def contents(engine: DeepSpeedEngine) -> Contents:
+    """What a checkpoint of this engine holds. Not collective."""
+    return _layout(engine).contents
+
+
+def _has_room(size: int) -> bool:
+    """Collective. Whether every host can spare its ranks' shares of `size` bytes."""
+    if size <= ALWAYS_COPIED_BYTES:
+        return True
+    world = distributed.current()
+    ranks_a_host = 1 + world.greatest(world.local_rank)
+    is_short = size * ranks_a_host / world.size > psutil.virtual_memory().available / 2
+    return not world.greatest(is_short)
+
+
+def _small_state(engine: DeepSpeedEngine) -> dict[str, Any]:
+    small: dict[str, Any] = {}
+    buffers = own_buffers(engine.module)
+    if buffers:
+        small["buffers"] = {name: buffer.to("cpu", copy=True) for name, buffer in buffers.items()}
+    if engine.lr_scheduler is not None:  # it has already set the groups for the next update
+        groups = engine.optimizer.param_groups
+        settings = [{key: group[key] for key in ("lr", "betas", "momentum") if key in group} for group in groups]
+        small["scheduler"] = copy.deepcopy({"state": engine.lr_scheduler.state_dict(), "groups": settings})
+    return small
+
+
+def snapshot(engine: DeepSpeedEngine) -> Snapshot:
+    """Collective. Copy this rank's part of what trains and of the optimizer's state, to be gathered and written later.
+
+    The checkpoint that is made from it holds what `gather_adapter` would give now.
+    """
+    layout = _layout(engine)
+    copies = [torch.cat(run.parts).cpu() for run in layout.runs] if _has_room(layout.whole_bytes) else None
+    return Snapshot(layout.contents, zero.counters(engine), _small_state(engine), layout.runs, copies)
