@@ -14,9 +14,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
+from benchmarks import common
 from benchmarks.ranks import Job
 from engine import checkpoint, state
-from engine.config import flags
 from engine.errors import Stopped, UserError
 from engine.log import Metrics, tracking
 
@@ -51,8 +51,7 @@ def recipe(name):
 
 
 def call(**options):
-    module = recipe(options.pop("recipe", "lora_rerank"))
-    return module.main(flags.on_every_rank(module.Config, words(options)))
+    return common.call(recipe(options.pop("recipe", "lora_rerank")), words(options))
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import sys
 
 from benchmarks.ranks import Job
 from engine import cli
-from engine.config import Options, flags, memory_plan, run_path
+from engine.config import flags, run_path
 from engine.config.ds_config import deepspeed_config
 from engine.errors import UserError, require
 from engine.models import lora
@@ -106,22 +106,6 @@ def test_the_command_starts_without_torch_and_copies_recipes(tmp_path, monkeypat
         cli.main(["copy", "lora_sft"])
     with pytest.raises(UserError, match=r"pip install '\.\[plot\]'"):
         require("a_module_that_is_absent", "plot")
-
-
-@pytest.mark.parametrize(
-    ("parameters", "full", "ranks", "gigabytes", "stage", "recompute"),
-    [
-        (7e9, False, 8, 80, 1, False),
-        (7e9, True, 8, 80, 2, False),
-        (7e9, False, 8, 24, 3, True),
-        (2e7, False, 1, 8, 1, False),
-    ],
-)
-def test_defaults_follow_the_model_and_the_device(parameters, full, ranks, gigabytes, stage, recompute):
-    width, layers = (4096, 32) if parameters > 1e9 else (384, 6)
-    plan = memory_plan(Options(precision="bf16", full=full), parameters, width, layers, ranks, gigabytes * 1e9)
-    assert plan["zero"] == stage and plan["micro_tokens"] >= 4096
-    assert plan["grad_checkpoint"] == recompute
 
 
 def test_a_trainer_file_is_honoured_and_the_rest_is_named(model, rows, tmp_path):

@@ -14,7 +14,9 @@ class Reading(Settings):
     columns: tuple[str, ...] = flag((), "Other field names, as OURS=YOURS (a name, or a number from 1).", free=True)
     skip_bad_rows: bool = flag(False, "Count, list and leave out bad rows instead of stopping.", free=True)
     encoding: str = flag("utf-8", "Of text files that have no byte-order mark, such as cp1252.", free=True)
-    raw_values: bool = flag(False, "Keep class numbers, -1, labels' case and Parquet's nulls as stored.", free=True)
+    raw_values: bool = flag(
+        False, "Keep class numbers, -1, labels' case and Parquet's nulls as stored.", free=True, formerly=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -52,7 +52,10 @@ def _over(config: type[OptionsT], saved: Mapping[str, Any], chosen: Mapping[str,
     hints = typing.get_type_hints(config)
     names = {spec.name for spec in fields(config)} - {*dropped, *saved.get("planned", ())}
     kept = {name: _as_declared(hints[name], value) for name, value in saved.items() if name in names}
-    cfg = _build(config, kept | dict(chosen))
+    formerly = {
+        spec.name: spec.metadata["formerly"] for spec in fields(config) if saved and "formerly" in spec.metadata
+    }
+    cfg = _build(config, formerly | kept | dict(chosen))
     return replace(cfg, planned=tuple(name for name in _PLANNABLE if getattr(cfg, name) is None))
 
 
@@ -78,7 +81,7 @@ def _refuse_newer_flags(saved: Mapping[str, Any], chosen: Mapping[str, Any], pat
     """A run that was stored before a flag existed was trained as that flag's default has it."""
     for spec in fields(Options):
         is_new = spec.name not in saved and not spec.metadata.get("free")
-        if is_new and chosen.get(spec.name, spec.default) != spec.default:
+        if is_new and spec.name in chosen and chosen[spec.name] != spec.metadata.get("formerly", spec.default):
             raise UserError(f"{path} holds a run that was trained without {dashed(spec.name)}: choose another --out")
 
 

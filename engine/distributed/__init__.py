@@ -1,9 +1,10 @@
 """The world of ranks, start-up, stop requests, and how a job ends."""
 
 from engine.distributed.failures import guard
-from engine.distributed.startup import free_port, quiet, seed_everything, start, usable_cores
+from engine.distributed.startup import quiet, seed_everything, start, usable_cores
 from engine.distributed.stopping import StopRequests
 from engine.distributed.world import T, World, alone, background, current
+from engine.launching import free_port
 
 __all__ = [
     "StopRequests",

@@ -6,7 +6,6 @@ import gc
 import logging
 import os
 import random
-import socket
 import sys
 import warnings
 from contextlib import suppress
@@ -18,6 +17,7 @@ from engine import zero
 from engine.distributed import network
 from engine.distributed.world import World, current
 from engine.errors import UserError
+from engine.launching import free_port
 
 import deepspeed
 import numpy as np
@@ -34,13 +34,6 @@ class Threads(Protocol):
     @property
     def threads(self) -> int | None:
         """CPU threads a rank; None for an equal share of the cores."""
-
-
-def free_port() -> int:
-    """A port on this host that nothing listens on now."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def usable_cores() -> int:

@@ -22,8 +22,9 @@ def is_main() -> bool:
 def say(text: str) -> None:
     """Print once for the whole job, above any progress bar."""
     if is_main():
-        with suppress(OSError):  # a closed terminal must not cost the run
-            tqdm.write(text)
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        with suppress(OSError):  # a closed terminal must not cost the run, nor one that lacks a character
+            tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding))
             sys.stdout.flush()
 
 
