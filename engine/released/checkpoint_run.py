@@ -31,11 +31,28 @@ _LESS_IS_BETTER = re.compile(
 )
 
 
-@dataclass
+@dataclass(init=False)
 class Position(Standing):
-    """Where a run stands."""
+    """Where a run stands, with the fields in the order that they had."""
 
     skips_in_a_row: int = 0
+
+    def __init__(
+        self,
+        step: int = 0,
+        ended: bool = False,
+        skips_in_a_row: int = 0,
+        counts: dict[str, int] | None = None,
+        metrics: dict[str, float] | None = None,
+        first: dict[str, float] | None = None,
+        best: dict[str, Any] | None = None,
+        best_basis: str = "",
+        former_best: list[int] | None = None,
+    ) -> None:
+        super().__init__(
+            step, ended, counts or {}, metrics or {}, first or {}, best or {}, best_basis, former_best or []
+        )
+        self.skips_in_a_row = skips_in_a_row
 
 
 def origin(cfg: Options) -> Path | None:

@@ -41,7 +41,8 @@ def _as_it_resolves_today(old, collection):
 def _default(parameter):
     """Of `flag(DEFAULT, help, …)`, only the first argument."""
     is_flag = isinstance(parameter.default, griffe.ExprCall) and str(parameter.default.function) == "flag"
-    return str(parameter.default.arguments[0] if is_flag else parameter.default)
+    text = str(parameter.default.arguments[0] if is_flag else parameter.default)
+    return "None" if text in ("dict()", "list()") else text  # a dataclass's default_factory, as a function writes it
 
 
 def _matters(breakage):
