@@ -1,14 +1,17 @@
 """Any mix of text and pictures: the reference's gradients, no hang, and a tower that sees each picture once."""
 
 import contextlib
+import gc
 import os
 import shutil
+import threading
 from unittest.mock import patch
 
 from engine import cli
 from engine.data import pictures
 from engine.errors import UserError
 from engine.rerank import Reranker, tower
+from engine.rerank.vision import loader
 
 import numpy as np
 import pytest
@@ -205,10 +208,62 @@ def test_resume_is_exact_from_a_cold_cache_and_the_tower_sees_each_picture_once(
 
 def test_the_cache_keeps_its_bound(model, folder, monkeypatch):
     monkeypatch.setenv("ZEROLOOP_CACHE", str(folder))
-    Reranker(model("idefics3"), image_cache_gb=2.5e-6).score(
-        "a", [{"image": str(folder / f"{at}.png")} for at in range(3)]
-    )
+    reranker = Reranker(model("idefics3"), image_cache_gb=2.5e-6)
+    reranker.score("a", [{"image": str(folder / f"{at}.png")} for at in range(3)])
+    reranker.scorer.frozen.wait_for_writes()
     assert 0 < sum(path.stat().st_size for path in (folder / "features").iterdir()) <= 2500
+
+
+@contextlib.contextmanager
+def threads_that_call(owner, name):
+    threads, function = [], getattr(owner, name)
+
+    def watched(*args, **kwargs):
+        threads.append(threading.current_thread())
+        return function(*args, **kwargs)
+
+    with patch.object(owner, name, watched):
+        yield threads
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_the_main_thread_neither_decodes_pictures_nor_touches_the_cache(fast, model, folder, monkeypatch):
+    monkeypatch.setenv("ZEROLOOP_CACHE", str(folder))
+    reranker = Reranker(model("llava"), fast=fast)
+    documents = [{"image": pictures.describe(str(folder / f"{at}.png")).path} for at in (0, 1, 2, 1)]
+    with (
+        threads_that_call(pictures, "load") as decoding,
+        threads_that_call(tower, "save_file") as writing,
+        threads_that_call(tower, "load_file") as reading,
+    ):
+        cold = reranker.score("a", documents)
+        if fast:
+            reranker.scorer.frozen.wait_for_writes()
+            gc.collect()
+            assert reranker.score("a", documents) == cold
+    assert (len(decoding), len(writing), len(reading)) == ((3, 3, 3) if fast else (3, 0, 0))
+    assert threading.main_thread() not in decoding + writing + reading
+
+
+def test_pictures_beyond_the_room_for_reading_ahead_are_read_when_needed(model, folder, monkeypatch):
+    reranker = Reranker(model("llava"), fast=False)
+    documents = [{"image": str(folder / f"{at}.png")} for at in range(3)]
+    expected = reranker.score("a", documents)
+    gc.collect()
+    monkeypatch.setattr(loader, "AHEAD_BYTES", 0)
+    with threads_that_call(pictures, "load") as decoding:
+        assert reranker.score("a", documents) == expected
+    assert decoding == [threading.main_thread()] * 3
+
+
+def test_our_part_of_a_step_reads_no_value_back_from_the_device(model, folder):
+    """A tensor on the meta device has no values, so whatever would wait for a GPU raises."""
+    reranker = Reranker(model("llava"))
+    with patch.object(reranker.scorer, "_look", wraps=reranker.scorer._look) as look:
+        reranker.score("a", [{"image": str(folder / f"{at}.png")} for at in range(3)])
+    ids, shown, starts = look.call_args.args
+    sight = reranker.scorer.to("meta")._look(ids.to("meta"), [each.to("meta") for each in shown], starts.to("meta"))
+    assert sight.embeddings.shape == (*ids.shape, 16)
 
 
 def test_picture_tokens_are_resized_or_refused_never_cut(model, folder):
