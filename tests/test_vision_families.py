@@ -80,7 +80,9 @@ def test_ids_and_scores_are_the_stock_ones(kind, base, folder):
     group = Group(as_item(SHOWN["query"], folder), [], [])
     for document in documents:
         ids = reranker.builder.tokens(group, [as_item(document, folder)])[0].ids
-        assert np.where(ids < 0, family.token, ids).tolist() == encode(SHOWN["query"], document)["input_ids"][0].tolist()
+        assert (
+            np.where(ids < 0, family.token, ids).tolist() == encode(SHOWN["query"], document)["input_ids"][0].tolist()
+        )
     if kind != "smolvlm":  # whose marks for rows and columns are many tokens in the tiny vocabulary
         for size in [*SIZES, (1, 200), (200, 1), (3000, 2000)]:
             assert len(family.layout(*size)) <= family.longest
@@ -127,6 +129,7 @@ def test_an_adapter_and_its_export_score_as_in_stock_transformers(base, folder, 
     many = []
     for at, kind in enumerate(KINDS):
         options = {"model": base(kind), "template": TEMPLATE, "image_tokens": tiny_vision.budget(kind)[0]}
+        options |= {"scorer": "vision"}
         options |= {"train": data, "out": tmp_path / kind, "zero": 3, "max_steps": 1, "lr": 0.05, "warmup_steps": 0}
         many.append(options | ({"tower": "lora"} if at % 2 else {"projector": "full"}))
 

@@ -9,7 +9,6 @@ from engine.errors import UserError
 from engine.rerank.vision.base import Family, key, locate
 from engine.rerank.vision.gemma import Gemma3, Gemma4
 from engine.rerank.vision.llava import Llava
-from engine.rerank.vision.parts import blind_modules
 from engine.rerank.vision.qwen import LaterQwen, Qwen2VL
 from engine.rerank.vision.smolvlm import Idefics3
 
@@ -22,7 +21,6 @@ __all__ = [
     "LaterQwen",
     "Llava",
     "Qwen2VL",
-    "blind_modules",
     "family",
     "key",
     "locate",

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Literal, NamedTuple
 
+from engine import models
 from engine.config import POSITIVE, Settings, flag
 from engine.errors import UserError
 from engine.rerank.vision.base import Family
@@ -57,17 +58,6 @@ class _Part:
         return any(isinstance(module, nn.Linear) for module in inside)
 
 
-def blind_modules(model: PreTrainedModel) -> list[str]:
-    """The modules that text never passes through: a model's towers and projectors, for pictures and for sound."""
-    if not hasattr(model.config, "vision_config"):
-        return []
-    beside = dict(model.base_model.named_children())
-    language = model.get_decoder()
-    if language not in beside.values():
-        return []
-    return [f"{model.base_model_prefix}.{name}" for name, module in beside.items() if module is not language]
-
-
 def _tower_modules(model: nn.Module, family: Family) -> list[str]:
     """The tower, without the projectors that lie inside it."""
     if not family.projector.startswith(f"{family.tower}."):
@@ -81,7 +71,7 @@ def choose_parts(model: PreTrainedModel, family: Family | None, settings: Vision
     if family is None:
         if any(getattr(settings, field.name) for field in fields(Vision)):
             raise UserError("--tower, --projector, --language and their rates are for vision-language models")
-        return Parts(whole=[], frozen=blind_modules(model))
+        return Parts(whole=[], frozen=models.towers(model))
 
     language = [family.language, "lm_head"] if full else [family.language]
     parts = [
@@ -92,7 +82,7 @@ def choose_parts(model: PreTrainedModel, family: Family | None, settings: Vision
     modules: dict[Mode, list[str]] = {"full": [], "lora": [], "frozen": []}
     for part in parts:
         modules[part.mode(model, full)] += part.modules
-    for_sound = [name for name in blind_modules(model) if name not in (family.tower, family.projector)]
+    for_sound = [name for name in models.towers(model) if name not in (family.tower, family.projector)]
     return Parts(whole=modules["full"], frozen=modules["frozen"] + for_sound)
 
 

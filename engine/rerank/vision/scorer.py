@@ -64,7 +64,8 @@ class VisionYesNo(YesNo):
 
     def __init__(self, model: nn.Module, builder: InputBuilder, cfg: PictureSettings) -> None:
         assert builder.family is not None
-        if builder.family.two_way_attention:  # the packed row's attention is causal throughout
+        if builder.family.two_way_attention and builder.packer.family:  # a packed row is causal throughout
+            log.warn_once("this model attends both ways within a picture, so batches are sorted and padded")
             builder.packer.family = None
         super().__init__(model, builder, cfg)
         self.family = builder.family
