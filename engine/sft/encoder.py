@@ -1,0 +1,168 @@
+"""From rows to token ids, the targets among them and their weights, and from those to the model's inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from engine import files, log
+from engine.batches import MicroBatch, Piece
+from engine.errors import UserError
+from engine.models.text import Tokenizer
+from engine.packing import Packer, Tokens
+from engine.sft.format import ChatFormat
+from engine.sft.rows import Row
+from engine.sft.turns import Transcript
+
+import numpy as np
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The taught tokens of one transcript, in order."""
+
+    ids: np.ndarray
+    messages: np.ndarray  # the index of each one's message in the row; 0 where the row is no conversation
+    offsets: np.ndarray  # [tokens, 2]: where each starts and ends in `transcript`
+    transcript: str
+
+    @property
+    def texts(self) -> list[str]:
+        """Each one's characters."""
+        return [self.transcript[start:end] for start, end in self.offsets]
+
+
+# A factor for each target, or one for all. It multiplies the weights that the data gives.
+Weigh = Callable[[Row, Targets], ArrayLike]
+
+
+class Lesson(NamedTuple):
+    """One sequence, the token that each of its read positions must predict, and what that counts for in the loss."""
+
+    tokens: Tokens
+    targets: np.ndarray
+    weights: np.ndarray
+
+
+class Tokenised(NamedTuple):
+    """A transcript's tokens, or the first of them."""
+
+    ids: np.ndarray
+    offsets: np.ndarray
+    messages: np.ndarray  # for a taught token the index of its message, and else -1
+
+
+def tokenise(tokenizer: Tokenizer, transcript: Transcript) -> Tokenised:
+    """A token is taught if any of its characters is."""
+    ids, pairs = tokenizer.markup(transcript.text)
+    offsets = np.array(pairs, dtype=np.int64).reshape(-1, 2)
+    ends = offsets[:, 1]
+    starts = np.minimum(offsets[:, 0], ends - 1)  # a trimmed space has no width
+    messages = np.full(len(ids), -1)
+    for span in transcript.spans:
+        messages[np.searchsorted(ends, span.start, "right") : np.searchsorted(starts, span.end)] = span.message
+    return Tokenised(np.array(ids, dtype=np.int64), offsets, messages)
+
+
+class Encoder:
+    """Makes pieces of lessons. A row's lessons share a piece, and so their prefixes, as far as `budget` tokens allow."""
+
+    def __init__(
+        self, chat: ChatFormat, packer: Packer, max_length: int, budget: int | None = None, weigh: Weigh | None = None
+    ) -> None:
+        self.chat = chat
+        self.packer = packer
+        self.max_length = max_length
+        self.budget = max(budget or 0, max_length)
+        self.weigh = weigh
+        self.fingerprint = files.digest(chat.fingerprint, max_length)[:16]
+
+    def cost(self, row: Row) -> float:
+        """An estimate of the tokens."""
+        return min(len(str(row)) / 4, self.max_length)
+
+    def encode(self, row: Row) -> list[Piece[list[Lesson]]]:
+        """A piece's weight is the sum of its targets', so that the loss is their weighted mean."""
+        lessons, counts = self._lessons(row)
+        sequences = [lesson.tokens for lesson in lessons]
+        pieces = []
+        for start, end in self.packer.bounds(sequences, self.budget):
+            weight = sum(float(lesson.weights.sum()) for lesson in lessons[start:end])
+            shape = self.packer.shape(sequences[start:end])
+            pieces.append(Piece(lessons[start:end], shape, weight, counts=counts if start == 0 else {}))
+        return pieces
+
+    def collate(self, batch: MicroBatch[list[Lesson]]) -> tuple[dict[str, Any], Tensor]:
+        """The inputs of `TokenLosses`, and the weight of each loss that it gives. Those of filler are 0."""
+        lessons = [lesson for piece in batch.pieces for lesson in piece.data]
+        tokens, read = self.packer.collate([lesson.tokens for lesson in lessons])
+        targets = np.concatenate([lesson.targets for lesson in lessons])
+        weights = [
+            lesson.weights if piece.weight else np.zeros_like(lesson.weights)
+            for piece in batch.pieces
+            for lesson in piece.data
+        ]
+        inputs = {"tokens": tokens, "read": read, "targets": self.packer.tensor(targets)}
+        return inputs, self.packer.tensor(np.concatenate(weights))
+
+    def require_targets(self, rows: Sequence[Row]) -> None:
+        """Refuse a set in which nothing is left to learn."""
+        if not any(piece.weight for row in rows for piece in self.encode(row)):
+            raise UserError(f"every row is cut to nothing at {self.max_length} tokens: raise --max-length")
+
+    def show(self, row: Row) -> None:
+        """Print what the model reads for a row, and what it learns."""
+        decode = self.chat.tokenizer.stock.decode
+        for number, lesson in enumerate(self._lessons(row)[0]):
+            title = "and, as the template rewrites its history" if number else "the first example"
+            read = decode([*lesson.tokens.ids, lesson.targets[-1]])
+            log.say(f"\n{title}:\n{read}\n\nof which it learns:\n{decode(lesson.targets[lesson.weights > 0])}")
+
+    def _lessons(self, row: Row) -> tuple[list[Lesson], dict[str, int]]:
+        """At least one lesson, and the counts for the log, which are those of the row's longest transcript."""
+        lessons = []
+        longest = 0
+        fitting = ""  # the part of the last transcript that fitted, if that was cut
+        for transcript in self.chat.transcripts(row):
+            if fitting and transcript.spans[0].start >= len(fitting) and transcript.text.startswith(fitting):
+                longest = max(longest, self.max_length * len(transcript.text) // len(fitting))  # an estimate
+                continue
+            text, left_out = self.chat.tokenizer.clip(transcript.text, self.max_length)
+            whole = tokenise(self.chat.tokenizer, Transcript(text, transcript.spans))
+            longest = max(longest, len(whole.ids) + left_out)
+            fitting = text[: whole.offsets[self.max_length, 1]] if len(whole.ids) > self.max_length else ""
+            lesson = self._lesson(row, text, whole)
+            if lesson:
+                lessons.append(lesson)
+
+        kept = min(longest, self.max_length)
+        counts = {"tokens": kept, "rows cut": int(longest > kept), "tokens cut": longest - kept}
+        counts["rows cut to nothing"] = int(not lessons)
+        if not lessons:  # every row makes a call, so it keeps one position, with no weight
+            lessons = [Lesson(Tokens(whole.ids[:1], np.array([0])), whole.ids[:1], np.zeros(1, np.float32))]
+        return lessons, counts
+
+    def _lesson(self, row: Row, text: str, whole: Tokenised) -> Lesson | None:
+        taught = 1 + np.flatnonzero(whole.messages[1 : self.max_length] >= 0)  # nothing predicts the first token
+        if not len(taught):
+            return None
+        weights = self._weights(row, Targets(whole.ids[taught], whole.messages[taught], whole.offsets[taught], text))
+        taught = taught[weights > 0]
+        if not len(taught):
+            return None
+        tokens = Tokens(whole.ids[: taught[-1]], read=taught - 1)  # nothing after the last target matters
+        return Lesson(tokens, whole.ids[taught], weights[weights > 0])
+
+    def _weights(self, row: Row, targets: Targets) -> np.ndarray:
+        weights = np.full(len(targets.ids), row.get("weight", 1), np.float32)
+        if "messages" in row:
+            weights *= [row["messages"][at].get("weight", 1) for at in targets.messages.tolist()]
+        if self.weigh:
+            factors = np.asarray(self.weigh(row, targets), np.float32)
+            if factors.shape not in ((), weights.shape) or not np.all(np.isfinite(factors) & (factors >= 0)):
+                raise UserError(f"`weigh` must give one finite number, 0 or more, for each of {len(weights)} targets")
+            weights *= factors
+        return weights

@@ -1,0 +1,104 @@
+"""How one run reads records, checks them, and turns them into transcripts."""
+
+from collections.abc import Iterator
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from engine import files
+from engine.errors import UserError
+from engine.models.text import Tokenizer
+from engine.sft import omissions, rows, turns
+from engine.sft.messages import Record
+from engine.sft.options import Chat
+from engine.sft.rows import Converted, Row
+from engine.sft.template import Template
+from engine.sft.turns import Span, Transcript
+
+
+class ChatFormat:
+    """A model's tokenizer and chat template, and the settings under which rows go through them."""
+
+    def __init__(self, tokenizer: Tokenizer, settings: Chat) -> None:
+        self.tokenizer = tokenizer
+        self.parses_special_tokens = settings.parse_special_tokens
+        text = tokenizer.stock.chat_template
+        if settings.chat_template:
+            text = files.read_text(settings.chat_template, "--chat-template")
+        texts = text if isinstance(text, dict) else {"default": text}  # some models have another for tools
+        day = date.fromisoformat(settings.day) if settings.day else date.today()
+        self.templates = {name: Template(text, tokenizer, day) for name, text in texts.items() if text}
+        self.fingerprint = files.digest(texts, settings.parse_special_tokens)[:16]
+
+    def convert(self, record: Record | list[Any]) -> Converted:
+        """A record's rows."""
+        return rows.convert(record)
+
+    def check(self, row: Row) -> list[str]:
+        """Raises BadRow if a row can't be taught as it is meant. Else it gives what to warn of."""
+        warnings = []
+        special = None if self.parses_special_tokens else self._special_token_in(row)
+        if special:
+            warnings.append(
+                f"the text holds {special}, which is taught as its spelling. "
+                "If the text is already rendered, --parse-special-tokens makes it a token"
+            )
+        if "messages" in row:
+            warnings += omissions.check(self.template_for(row), self.protected(row) if special else row)
+        return warnings
+
+    def transcripts(self, row: Row) -> Iterator[Transcript]:
+        """The texts that the model reads for a row."""
+        if "messages" in row:
+            return turns.transcripts(self.template_for(row), self.protected(row))
+        return iter([self.completion(row["prompt"], row["completion"])])
+
+    def completion(self, prompt: str, completion: str) -> Transcript:
+        """Text that goes through no template. It gets the tokens that start and end a text, unless it has its own."""
+        prompt = self.protected(prompt)
+        completion = self.protected(completion)
+        leading = self.tokenizer.leading()
+        if not (prompt or completion).startswith(leading):
+            prompt = leading + prompt
+        eos = self.tokenizer.stock.eos_token or ""
+        own_ends = (eos, *self.template_ends()) if self.parses_special_tokens else ()
+        if not completion.rstrip().endswith(own_ends):
+            completion += eos
+        return Transcript(prompt + completion, [Span(len(prompt), len(prompt) + len(completion), 0)])
+
+    def template_for(self, row: Row) -> Template:
+        """The template that transformers would choose for a conversation."""
+        if row["tools"] and "tool_use" in self.templates:
+            return self.templates["tool_use"]
+        if "default" not in self.templates:
+            raise UserError("the data holds conversations, and the model has no chat template: give --chat-template")
+        return self.templates["default"]
+
+    def template_ends(self) -> list[str]:
+        """The tokens with which the templates end the assistant's turns."""
+        return list(dict.fromkeys(end for template in self.templates.values() for end in template.turn_ends))
+
+    def protected(self, value: Any) -> Any:
+        """Any JSON, with the special tokens in its texts made text."""
+        if self.parses_special_tokens:
+            return value
+        if isinstance(value, dict):
+            return {self.protected(key): self.protected(part) for key, part in value.items()}
+        if isinstance(value, list):
+            return [self.protected(part) for part in value]
+        return self.tokenizer.protect(value) if isinstance(value, str) else value
+
+    def save(self, folder: Path) -> None:
+        """Put the template beside a checkpoint's weights. A model's several templates stay with its tokenizer."""
+        if list(self.templates) == ["default"]:
+            (folder / "chat_template.jinja").write_text(self.templates["default"].text, encoding="utf-8")
+
+    def _special_token_in(self, value: object) -> str | None:
+        if isinstance(value, str):
+            found = self.tokenizer.pattern.search(value)
+            return found[0] if found else None
+        if isinstance(value, dict):
+            value = [*value, *value.values()]
+        if isinstance(value, list):
+            return next(filter(None, map(self._special_token_in, value)), None)
+        return None

@@ -1,0 +1,106 @@
+"""What a chat template leaves out of a conversation.
+
+A short text may turn up anywhere by chance, so this is asked of a *stand-in*: a conversation of the same shape, in which
+each text is a numbered cue. Most rows of a set have one of a few shapes, so the answer is remembered.
+"""
+
+import functools
+import json
+import re
+
+from engine.data.values import BadRow
+from engine.sft.messages import Message
+from engine.sft.rows import Row
+from engine.sft.template import Template
+from engine.sft.turns import Turn, taught_messages, turns
+
+_CUES = re.compile(r"zqxj\d+[a-z]+\d*jxqz")
+_TOOLS_CUE = "zqxj0tools0jxqz"
+_PARAMETERS = {"type": "object", "properties": {"at": {"type": "string", "description": "Where"}}, "required": ["at"]}
+_TOOLS = [{"type": "function", "function": {"name": _TOOLS_CUE, "description": "Looks", "parameters": _PARAMETERS}}]
+_ADVICE = "give --chat-template one that keeps it"
+
+
+def _cue(message: int, part: str, number: int = 0) -> str:
+    return f"zqxj{message}{part}{number}jxqz"
+
+
+def _stand_in_message(message: Message, at: int, call_ids: dict[object, str]) -> Message:
+    def renumbered(call_id: object) -> str:
+        return call_ids.setdefault(str(call_id), f"call{len(call_ids):05}")
+
+    stand_in = message | {"content": _cue(at, "content") if message["content"].strip() else ""}
+    if "weight" in message:
+        stand_in["weight"] = int(message["weight"] > 0)
+    if "name" in message:
+        stand_in["name"] = "look"
+    if "reasoning_content" in message:
+        stand_in["reasoning_content"] = _cue(at, "reasoning")
+    if "tool_call_id" in message:
+        stand_in["tool_call_id"] = renumbered(message["tool_call_id"])
+    if "tool_calls" in message:
+        stand_in["tool_calls"] = []
+        for number, call in enumerate(message["tool_calls"]):
+            function = {"name": _cue(at, "name", number), "arguments": {"at": _cue(at, "argument", number)}}
+            identity = {"id": renumbered(call["id"])} if "id" in call else {}
+            stand_in["tool_calls"].append({**identity, "type": "function", "function": function})
+    return stand_in
+
+
+def _stand_in(row: Row) -> Row:
+    call_ids: dict[object, str] = {}
+    return {
+        "messages": [_stand_in_message(message, at, call_ids) for at, message in enumerate(row["messages"])],
+        "tools": _TOOLS if row["tools"] else None,
+        "first": row["first"],
+        "chat_template_kwargs": row.get("chat_template_kwargs", {}),
+    }
+
+
+def _require(message: Message, at: int, parts: tuple[str, ...], found: set[str]) -> None:
+    for part in parts:
+        if not found.issuperset(_CUES.findall(json.dumps(message.get(part)))):
+            raise BadRow(f"the chat template drops the {part} of message {at + 1} ({message['role']}): {_ADVICE}")
+
+
+@functools.lru_cache(256)
+def _check_stand_in(template: Template, encoded: str) -> tuple[str, ...]:
+    row = json.loads(encoded)
+    warnings = []
+    found: set[str] = set()
+    for turn in turns(template, row):
+        taught = set(_CUES.findall(turn.answer))
+        _require(row["messages"][turn.message], turn.message, ("content", "tool_calls", "reasoning_content"), taught)
+        found |= taught | set(_CUES.findall(turn.recent))
+        if not template.last_marker(turn.answer):
+            warnings.append("the chat template ends a turn with no special token, so the model may not learn to stop")
+
+    # Templates drop the reasoning of earlier turns on purpose, so that is not asked of context.
+    for at, message in enumerate(row["messages"][: taught_messages(row)[-1]]):
+        _require(message, at, ("content", "tool_calls"), found)
+    if row["tools"] and _TOOLS_CUE not in found:
+        warnings.append("the chat template leaves out tools")
+    return tuple(warnings)
+
+
+def _require_real_content(turn: Turn, content: str) -> None:
+    """Some templates act on what a text holds: they cut a thought out of an answer, say."""
+    if content.strip() in turn.answer:
+        return
+    written = "".join(turn.answer.split())
+    for part in re.split("</?think>", content):
+        if "".join(part.split()) not in written:
+            raise BadRow(f"the chat template drops a part of message {turn.message + 1} (assistant): {_ADVICE}")
+
+
+def check(template: Template, row: Row) -> list[str]:
+    """Raises BadRow if the template refuses a conversation or drops any of it. Else it gives what to warn of."""
+    warnings = []
+    for turn in turns(template, row):
+        _require_real_content(turn, row["messages"][turn.message]["content"])
+        if turn.skipped:
+            warnings.append(
+                f"the chat template's prompt ends with {turn.skipped!r}, and it writes this turn "
+                "otherwise (it has no reasoning, perhaps): the turn is taught as written, so prompt the model that way"
+            )
+    return list(dict.fromkeys([*_check_stand_in(template, json.dumps(_stand_in(row))), *warnings]))

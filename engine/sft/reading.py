@@ -1,0 +1,93 @@
+"""From the files that the flags name to checked, indexed rows."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from engine import files, log
+from engine.config import Options, Reading
+from engine.data import index, sets, stdlib
+from engine.data.index import Rows
+from engine.data.values import BadRow
+from engine.distributed import World
+from engine.models.text import Tokenizer
+from engine.sft.format import ChatFormat
+from engine.sft.messages import Record
+from engine.sft.options import Chat
+from engine.sft.rows import NAMES, Converted
+from engine.sft.rules_0_1 import FormatOf01
+
+# From a record of one's own to one in any format that we know. It may raise BadRow.
+Reshape = Callable[[Record], Record]
+
+
+class _Checked(NamedTuple):
+    converted: Converted
+    warnings: list[str]
+
+
+def chat_format(tokenizer: Tokenizer, settings: Chat) -> ChatFormat:
+    """The format that the settings ask for."""
+    if settings.chat_rules == "0.1":
+        log.say("this run keeps the chat rules of zeroloop 0.1; a run in another --out gets the current ones")
+        return FormatOf01(tokenizer, settings)
+    return ChatFormat(tokenizer, settings)
+
+
+def _reshaped(record: Any, reshape: Reshape) -> Record:
+    if not isinstance(record, dict):
+        raise BadRow("the row has no named fields: add a header")
+    try:
+        return reshape(record)
+    except KeyError as error:
+        raise BadRow(f"there is no field {error}") from None
+
+
+def read(
+    sources: Sequence[str],
+    settings: Reading,
+    world: World,
+    chat: ChatFormat,
+    name: str = "train",
+    split: str = "train",
+    reshape: Reshape | None = None,
+) -> Rows:
+    """Collective. One set's rows, which are reported under `name`. `facts["has conversations"]` says if any is one."""
+
+    def prepare(record: Any, place: str) -> _Checked:
+        converted = chat.convert(_reshaped(record, reshape) if reshape else record)
+        return _Checked(converted, [warning for row in converted.rows for warning in chat.check(row)])
+
+    def fill(builder: index.Builder) -> None:
+        def take(checked: _Checked, place: str) -> None:
+            for warning in checked.warnings:
+                builder.warn(place, warning)
+            builder.recognised(place.rpartition(":")[0], checked.converted.format)
+            for row in checked.converted.rows:
+                builder.add(row, place)
+                builder.facts["has conversations"] |= "messages" in row
+
+        builder.prose = True
+        builder.facts["has conversations"] = False
+        for source in sources:
+            builder.read(source, NAMES, lambda record, place: take(prepare(record, place), place))
+
+    key = (chat.fingerprint, _code_of(reshape) if reshape else None)
+    rows = world.host_first(lambda: index.index(sources, settings, split, fill, *key))
+    rows.report(name, f"{len(rows):,} examples")
+    return rows
+
+
+def _code_of(reshape: Reshape) -> tuple[str, str]:
+    """The index is cached, and must be made anew when the recipe that reshapes its records is edited."""
+    return reshape.__qualname__, files.file_digest(Path(inspect.getfile(reshape)))
+
+
+def load(cfg: Options, world: World, chat: ChatFormat, reshape: Reshape | None = None) -> tuple[Rows, dict[str, Rows]]:
+    """Collective. The training set and the dev sets; without `--train`, docstrings from the standard library."""
+
+    def read_set(paths: Sequence[str], name: str, train: Rows | None) -> Rows:
+        return read(paths, cfg, world, chat, name, "train" if train is None else "dev", reshape)
+
+    return sets.load(cfg, world, read_set, lambda: stdlib.embedded(stdlib.docstrings, {"train": 160, "dev": 40}))
