@@ -35,7 +35,9 @@ def _format_of(renderer: Renderer) -> FormatOf01:
     return chat
 
 
-def read(sources: Sequence[str], cfg: Options, world: World, name: str, renderer: Renderer, split: str = "train") -> Rows:
+def read(
+    sources: Sequence[str], cfg: Options, world: World, name: str, renderer: Renderer, split: str = "train"
+) -> Rows:
     """One set's rows."""
     return reading.read(sources, cfg, world, _format_of(renderer), name, split)
 

@@ -68,7 +68,7 @@ def tokenise(tokenizer: Tokenizer, transcript: Transcript) -> Tokenised:
 
 
 class Encoder:
-    """Makes pieces of lessons. A row's lessons share a piece, and so their prefixes, as far as `budget` tokens allow."""
+    """Makes pieces. A row's lessons share a piece, and so their prefixes, as far as `budget` tokens allow."""
 
     def __init__(
         self, chat: ChatFormat, packer: Packer, max_length: int, budget: int | None = None, weigh: Weigh | None = None

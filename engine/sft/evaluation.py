@@ -1,8 +1,8 @@
 """The loss on dev sets."""
 
-import math
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar

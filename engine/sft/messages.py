@@ -178,7 +178,7 @@ def _message(turn: object) -> tuple[Message, bool]:
 
 
 def to_messages(turns: list[Any]) -> list[Message]:
-    """Messages from OpenAI's, ShareGPT's or ms-swift's turns. A call that has a turn of its own joins the one before."""
+    """Messages from OpenAI's, ShareGPT's or ms-swift's turns. A call in a turn of its own joins the one before."""
     messages: list[Message] = []
     for turn in turns:
         message, is_call = _message(turn)

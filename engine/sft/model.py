@@ -50,6 +50,20 @@ class TokenLosses(nn.Module):
             head = head._replace(token_ids=self._token_ids, token_rows=rows)
         return token_losses(hidden[read], targets, head)
 
+    @property
+    def trains_head(self) -> bool:
+        """Whether the whole output head trains."""
+        return self._linear().weight.requires_grad
+
+    @property
+    def trained_tokens(self) -> list[int]:
+        """The tokens whose rows of the head train on their own."""
+        layer = self._token_layer()
+        if layer is None:
+            return []
+        (name,) = layer.active_adapters
+        return list(layer.token_indices[name]) if layer.trainable_tokens_delta[name].requires_grad else []
+
     def _run_up_to_head(self, tokens: dict[str, Any]) -> tuple[Tensor, Tape]:
         """The head's input, and what the model does to its output. The head itself gets no positions."""
         base = models.base(self.model)

@@ -1,7 +1,7 @@
 """What a chat template leaves out of a conversation.
 
-A short text may turn up anywhere by chance, so this is asked of a *stand-in*: a conversation of the same shape, in which
-each text is a numbered cue. Most rows of a set have one of a few shapes, so the answer is remembered.
+A short text may turn up anywhere by chance, so this is asked of a *stand-in*: a conversation of the same shape, in
+which each text is a numbered cue. Most rows of a set have one of a few shapes, so the answer is remembered.
 """
 
 import functools

@@ -71,7 +71,7 @@ def read(
         builder.prose = True
         builder.facts["has conversations"] = False
         for source in sources:
-            builder.read(source, NAMES, lambda record, place: take(prepare(record, place), place))
+            builder.read(source, NAMES, take, convert=prepare)
 
     key = (chat.fingerprint, _code_of(reshape) if reshape else None)
     rows = world.host_first(lambda: index.index(sources, settings, split, fill, *key))

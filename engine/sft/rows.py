@@ -87,7 +87,9 @@ def _refuse_verdicts(record: Record, format: str) -> None:
         if verdict in ("false", "0", "0.0"):
             raise BadRow(f"{name}: {verdict} marks an answer not to give, and training on it would teach it")
         if verdict not in ("true", "1", "1.0"):
-            raise BadRow(f"can't tell what {name} {shown(record[name])} means: pass over it with --columns unused={name}")
+            raise BadRow(
+                f"can't tell what {name} {shown(record[name])} means: pass over it with --columns unused={name}"
+            )
 
 
 def _by_format(record: Record) -> Converted:

@@ -1,10 +1,9 @@
 """A tuned model stops: it can write the token that ends a turn, and its generation config says to stop there."""
 
 from engine import log
-from engine.config import Options
 from engine.data.index import Rows
 from engine.sft.format import ChatFormat
-from engine.sft.options import Chat
+from engine.sft.model import TokenLosses
 
 from transformers import PreTrainedModel
 
@@ -19,7 +18,7 @@ def stop_at(model: PreTrainedModel, chat: ChatFormat, ends: list[str]) -> list[i
     return new
 
 
-def new_turn_ends(model: PreTrainedModel, chat: ChatFormat, train: Rows) -> list[int]:
+def add_turn_ends(model: PreTrainedModel, chat: ChatFormat, train: Rows) -> list[int]:
     """`stop_at` the tokens that end the taught turns of this data."""
     eos = chat.tokenizer.stock.eos_token
     if train.facts["has conversations"] or (chat.parses_special_tokens and chat.templates):
@@ -27,16 +26,15 @@ def new_turn_ends(model: PreTrainedModel, chat: ChatFormat, train: Rows) -> list
     return stop_at(model, chat, [eos] if eos else [])
 
 
-def rows_to_train(new_ends: list[int], chat: ChatFormat, cfg: Options, settings: Chat) -> list[int]:
-    """The tokens for `lora.attach`. A base model may never have learned these, and LoRA does not reach their rows."""
-    if not new_ends or cfg.full:
-        return []
+def report(new_ends: list[int], model: TokenLosses, chat: ChatFormat) -> None:
+    """Say whether the model can learn these tokens. A base model may never have, and LoRA does not reach their rows."""
+    if not new_ends or model.trains_head:
+        return
     names = " and ".join(chat.tokenizer.stock.convert_ids_to_tokens(new_ends))
-    if settings.train_turn_ends and not (cfg.init_from or cfg.hot_modules):
-        log.say(f"the model was not made to stop at {names}, so the adapter trains those rows of its embedding and head")
-        return new_ends
-    log.warn(
-        f"the model was not made to stop at {names}. Unless the adapter holds those rows of its head, it may never "
-        "learn to: a new adapter does by default, as does one with --hot-modules 'lora_*' lm_head"
-    )
-    return []
+    if set(new_ends) <= set(model.trained_tokens):
+        log.say(f"the model was not made to stop at {names}, so the adapter trains those rows of the vocabulary too")
+    else:
+        log.warn(
+            f"the model was not made to stop at {names}, and its output head is frozen there, so it may not learn to. "
+            "A new adapter trains those rows, unless --no-train-turn-ends or --hot-modules rules that out"
+        )
