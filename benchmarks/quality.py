@@ -128,7 +128,7 @@ def bm25(test: Path) -> float:
     """The nDCG@10 of the retriever's own scores, or where there are none of BM25 over all the candidates."""
     found = list(_read(test))
     if found[0].retriever:
-        return _ndcg((group, group.retriever) for group in found)
+        return _ndcg((group, group.retriever or []) for group in found)
     texts = sorted({doc.text for group in found for doc in group.docs})
     all_places, all_scores = sets.bm25([group.query.text for group in found], texts, len(texts))
     scored = []
