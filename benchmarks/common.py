@@ -43,9 +43,7 @@ def run(function: Callable[..., T], *args: object, ranks: int = 1, join: bool = 
 
 def call(recipe: ModuleType, argv: Iterable[object]) -> Any:
     """Collective. What a recipe's `main` returns for these flags, which are read on rank 0 as in a real launch."""
-    words = [str(word) for word in argv]
-    settings = distributed.start().on_main(lambda: vars(flags.parse(recipe.Config, words)))
-    return recipe.main(recipe.Config(**settings))
+    return recipe.main(flags.on_every_rank(recipe.Config, [str(word) for word in argv]))
 
 
 def train(recipe: str, *argv: object) -> Path:

@@ -11,7 +11,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from engine.distributed import stopping
+from engine import distributed
 from engine.launching import rank_variables
 
 import torch
@@ -50,7 +50,7 @@ def _rank(
 ) -> None:
     surroundings.enter()
     if join:
-        with stopping.guard():
+        with distributed.guard():
             result = function(*args)
     else:
         result = function(*args)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from engine import distributed, log, models, optim, schedule, state
 from engine.batches import Steps
 from engine.checkpoint import Checkpoints
-from engine.config import JUDGES, POSITIVE, Options, flag, flags, identify, resolve, run_path
+from engine.config import flag, flags, identify, resolve, run_path
 from engine.config.ds_config import deepspeed_config
 from engine.data.index import Rows
 from engine.distributed import StopRequests, World
@@ -18,6 +18,7 @@ from engine.models import lora
 from engine.prompts import data as tables
 from engine.prompts import evaluation, kinds
 from engine.prompts.model import Prompted
+from engine.prompts.options import PromptTuning
 from engine.sampler import MegaBatchSampler
 from engine.schedule import Plan
 
@@ -27,13 +28,10 @@ from transformers import AutoModelForSeq2SeqLM, AutoModelForSequenceClassificati
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(kinds.Prompting, Options):
+class Config(PromptTuning):
     """A field that you add here is a flag, is saved with the run, and is checked on resume."""
 
     model: str = flag("sentence-transformers/all-MiniLM-L6-v2", "A Hugging Face name or a folder.", path=True)
-    label_words: tuple[str, ...] = flag((), "Text to text: a word for each class in sorted order, or LABEL=WORD.")
-    max_target_length: int = flag(64, "Longest target, and longest generated text.", POSITIVE)
-    metrics: tuple[str, ...] = flag((), "accuracy, f1, mcc, exact_match, or FILE.py:FUNCTION.", free=JUDGES)
 
 
 class Data(NamedTuple):
@@ -44,8 +42,9 @@ class Data(NamedTuple):
 
 
 def build_model(
-    cfg: Config, source: models.Source, encoder: tables.Encoder, earlier: kinds.Earlier, adapter: Any
-) -> Any:
+    cfg: Config, source: models.Source, encoder: tables.Encoder, earlier: kinds.Earlier, adapter: lora.Adapter | None
+) -> Prompted:
+    """The frozen base behind its prompt. An encoder gets a head for the classes."""
     if encoder.to_text:
         model = models.load(source, cfg, AutoModelForSeq2SeqLM)
     else:
@@ -59,8 +58,10 @@ def rates(cfg: Config, source: models.Source) -> tuple[float | None, dict[str, f
     if cfg.full:
         return None, {}
     default = 3.0 if "t5" in source.config.model_type and not cfg.pretrained_prompts else 0.01
-    gentle = (cfg.lr or default) * 0.01 / default  # for weights whose size does not follow the embeddings'
-    return default, {"vectors": None, "gain": None, "shift": None, "*": gentle}
+    # These three have the embeddings' size, and take --lr itself. The other weights take a rate that moves with it.
+    own: dict[str, float | None] = {"vectors": None, "gain": None, "shift": None}
+    own["*"] = (cfg.lr or default) * 0.01 / default
+    return default, own
 
 
 def evaluation_is_due(cfg: Config, plan: Plan, checkpoints: Checkpoints, step: int) -> bool:
@@ -140,7 +141,7 @@ def main(cfg: Config) -> Path:
     """Check the data and the model, then train. Returns the run folder."""
     world = distributed.start(cfg)
     for name in cfg.metrics:
-        evaluation.find(name)
+        evaluation.find(name)  # a mistyped one is refused before the slow work
     data = Data(*tables.load(cfg, world))
     source = models.fetch(cfg, world)
     default_lr, own_rates = rates(cfg, source)

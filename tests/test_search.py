@@ -21,6 +21,7 @@ from recipes import lora_rerank, tune_search
 import psutil
 import pytest
 import rig
+import tiny
 
 SEARCH = rig.ROOT / "recipes/tune_search.py"
 TWO_NODES = """
@@ -253,12 +254,18 @@ def test_a_private_cluster_its_token_and_added_trials(tmp_path, monkeypatch):
 
 def edited_recipe(place, line):
     """A user's copy, with a flag of its own and one more line after each step."""
-    text = (
-        (rig.ROOT / "recipes/lora_rerank.py").read_text().replace("path=True)\n", "path=True)\n    mine: int = 0\n", 1)
-    )
-    (path := place / "mine.py").write_text(
-        text.replace("            run.log(step, total)\n", f"            run.log(step, total)\n            {line}\n")
-    )
+    text = (rig.ROOT / "recipes/lora_rerank.py").read_text()
+    for anchor, edited in (
+        ("path=True)\n", "path=True)\n    mine: int = 0\n"),
+        (
+            "            evaluate_and_save(step.number)\n",
+            f"            {line}\n            evaluate_and_save(step.number)\n",
+        ),
+    ):
+        assert anchor in text
+        text = text.replace(anchor, edited, 1)
+    path = place / "mine.py"
+    path.write_text(text)
     return path
 
 
@@ -266,6 +273,7 @@ def running(marker):
     return [p for p in psutil.process_iter(["cmdline"]) if any(str(marker) in word for word in p.info["cmdline"] or ())]
 
 
+@pytest.mark.slow
 def test_a_killed_search_of_two_rank_trials_resumes_and_its_command_makes_the_winner_again(model, rows, tmp_path):
     out, log, hold = tmp_path / "search", tmp_path / "log", tmp_path / "hold"
     recipe = edited_recipe(
@@ -322,14 +330,13 @@ def test_a_killed_search_of_two_rank_trials_resumes_and_its_command_makes_the_wi
     rig.assert_close(rig.tensors(out / "again/best"), rig.tensors(out / "best"), 0)
 
 
+@pytest.mark.slow
 def test_optuna_on_two_nodes_with_a_trial_that_goes_on_after_a_crash_and_one_that_cannot(model, rows, tmp_path):
     out, log, nodes = tmp_path / "search", tmp_path / "log", tmp_path / "nodes.log"
     # Both crash at step 3. The one that gets there first does so again, and the other only in a fresh run.
     claim = f"open({str(tmp_path / 'order')!r}, 'a').write(f'{{cfg.lr}} ')"
     first = f"open({str(tmp_path / 'order')!r}).read().split()[0] == str(cfg.lr)"
-    recipe = edited_recipe(
-        tmp_path, f"{claim}; run.writing.result(); assert step.number != 3 or (done and not {first})"
-    )
+    recipe = edited_recipe(tmp_path, f"{claim}; checkpoints.wait(); assert step.number != 3 or (done and not {first})")
     fixed = rig.words({"model": model("bert"), "train": rows[0], "dev": rows[0], "max_steps": 4, "eval_every": 1})
     with rig.process("python", "-c", TWO_NODES, log=nodes):
         address = rig.wait_for(lambda: nodes.read_text().partition("address 127.0.0.1")[2].strip())
@@ -350,3 +357,27 @@ def test_optuna_on_two_nodes_with_a_trial_that_goes_on_after_a_crash_and_one_tha
     trials = json.loads((out / "trials.json").read_text())["trials"]
     assert sorted(row["state"] for row in trials) == ["failed", "finished"] and all("dev/AP" in row for row in trials)
     assert "failed: AssertionError" in log.read_text() and log.read_text().count("step 0:") == 2 and not running(recipe)
+
+
+@pytest.mark.slow
+def test_a_finished_search_of_prompts_takes_another_trial(model, tmp_path):
+    out = tmp_path / "search"
+    log = tmp_path / "log"
+    labelled = tiny.write(tmp_path / "rows", tiny.labelled(7))
+    (tmp_path / "mine.py").write_text(
+        "from engine.log import LowerIsBetter\n"
+        "def errors(said, true): return LowerIsBetter(sum(map(str.__ne__, said, true)))"
+    )
+    options = rig.words({"recipe": rig.ROOT / "recipes/prompt_tune.py", "space": "lr=uniform:0.01:0.1", "out": out})
+    fixed = {"model": model("bert"), "train": labelled, "dev": labelled, "metrics": f"{tmp_path}/mine.py:errors"}
+    tables = []
+    for trials in (1, 2):
+        with rig.process("python", SEARCH, *options, "--trials", trials, "--", *rig.words(fixed), log=log) as search:
+            assert search.wait(400) == 0, log.read_text()
+        tables.append(json.loads((out / "trials.json").read_text())["trials"])
+    (first,), (best, other) = tables
+    assert first in (best, other)
+    assert best["lr"] != other["lr"]
+    assert best["dev/errors"] <= other["dev/errors"]
+    assert store.verify(out / "best")["settings"]["lr"] == best["lr"]
+    assert log.read_text().count("step 0:") == 2

@@ -12,6 +12,7 @@ from engine import batches
 from engine.distributed import World
 from engine.errors import UserError
 from engine.log import HigherIsBetter, LowerIsBetter
+from engine.prompts.data import Encoded
 from engine.prompts.options import PromptTuning
 
 from deepspeed import DeepSpeedEngine
@@ -95,7 +96,7 @@ def evaluate(
     budget = cfg.micro_tokens
     assert budget is not None, "config.resolve chooses it"
 
-    def forward(batch: batches.MicroBatch) -> list[str]:
+    def forward(batch: batches.MicroBatch[Encoded]) -> list[str]:
         found = engine(**engine.module.collate(batch), predict=True).tolist()
         if encoder.classes:
             return [encoder.classes[number] for number in found]

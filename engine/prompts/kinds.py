@@ -5,6 +5,7 @@ from pathlib import Path
 
 from engine import checkpoint, files, models, state, zero
 from engine.checkpoint import store
+from engine.config import run_path
 from engine.errors import UserError
 from engine.models import lora
 from engine.patterns import matches
@@ -92,7 +93,7 @@ def _earlier_folders(cfg: PromptTuning) -> list[Path]:
 
 def _kept_copy(cfg: PromptTuning, folders: list[Path]) -> Path | None:
     """The earlier prompts' file in the checkpoint that this run goes on from, where it stands in for `folders`."""
-    origin = checkpoint.origin(cfg)
+    origin = checkpoint.start_of(run_path(cfg), cfg.init_from or cfg.resume_from)
     if not folders or origin is None or not (origin / EARLIER).exists():
         return None
     if origin in folders and not cfg.resume_from:  # a new run starts from that checkpoint's own prompt

@@ -6,7 +6,7 @@ from engine import models
 from engine.batches import MicroBatch
 from engine.packing import pad
 from engine.packing.transfer import to_device
-from engine.prompts.data import Encoder
+from engine.prompts.data import Encoded, Encoder
 
 import numpy as np
 import peft
@@ -29,19 +29,20 @@ class Prompted(nn.Module):
         self.device = device
         self.padding = model.config.pad_token_id or 0
 
-    def collate(self, batch: MicroBatch) -> dict[str, Any]:
+    def collate(self, batch: MicroBatch[Encoded]) -> dict[str, Any]:
         """The arguments of `forward`. Padding goes on the right, so that none comes between the prompt and the text."""
-        ids, types, answers = zip(*(piece.data for piece in batch.pieces), strict=True)
+        examples = [piece.data for piece in batch.pieces]
         prompt_length = self.encoder.n_tokens
         inputs = {
-            "input_ids": pad(ids, self.padding),
-            "attention_mask": pad([[1] * (prompt_length + len(row)) for row in ids], 0),
+            "input_ids": pad([example.ids for example in examples], self.padding),
+            "attention_mask": pad([[1] * (prompt_length + len(example.ids)) for example in examples], 0),
         }
         if "token_type_ids" in self.encoder.tokenizer.stock.model_input_names and not self.encoder.to_text:
-            inputs["token_type_ids"] = pad([[0] * prompt_length + list(row) for row in types], 0)
+            inputs["token_type_ids"] = pad([[0] * prompt_length + example.types for example in examples], 0)
+        answers = pad([example.answer for example in examples], _IGNORED)
         is_real = np.array([piece.weight > 0 for piece in batch.pieces])  # and not filler
 
-        real, labels, *moved = to_device([is_real, pad(answers, _IGNORED), *inputs.values()], self.device)
+        real, labels, *moved = to_device([is_real, answers, *inputs.values()], self.device)
         return {"inputs": dict(zip(inputs, moved, strict=True)), "answers": labels, "real": real}
 
     def forward(self, inputs: dict[str, Tensor], answers: Tensor, real: Tensor, predict: bool = False) -> Tensor:

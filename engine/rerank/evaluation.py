@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from subprocess import SubprocessError
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakKeyDictionary
 
 from engine import batches, log
@@ -14,7 +14,8 @@ from engine.batches import MicroBatch, Piece
 from engine.distributed import World
 from engine.errors import UserError
 from engine.rerank.groups import Group
-from engine.rerank.inputs import InputBuilder
+from engine.rerank.inputs import InputBuilder, Part
+from engine.rerank.scorers import Scorer
 from engine.rerank.training import by_piece
 
 import ir_measures
@@ -59,8 +60,8 @@ class _Scoring:
 
     def __init__(self, model: nn.Module, world: World, check: Callable[[], None]) -> None:
         self.model = model
-        self.scorer: Any = getattr(model, "module", model)
-        self.builder: InputBuilder = self.scorer.builder
+        self.scorer = cast(Scorer, getattr(model, "module", model))
+        self.builder = self.scorer.builder
         self.world = world
         self.check = check
 
@@ -80,11 +81,11 @@ class _Scoring:
             yield group, _merged(scores, group.listed, logits)
         self._tell_of_cuts(counts, f"{len(groups):,} listwise prompts")
 
-    def _forward(self, batch: MicroBatch) -> list[tuple[list[float], Mapping[str, int]]]:
+    def _forward(self, batch: MicroBatch[Part]) -> list[tuple[list[float], Mapping[str, int]]]:
         scores = self.model(**self.scorer.collate(batch)).cpu()
         return [(own.tolist(), piece.counts) for piece, own in by_piece(batch, scores)]
 
-    def _predict(self, groups: Sequence[Group], encoder: batches.Encoder, counts: Counter[str]) -> Scored:
+    def _predict(self, groups: Sequence[Group], encoder: batches.Encoder[Part], counts: Counter[str]) -> Scored:
         """Adds what the encoder has counted, on all ranks, to `counts`."""
         budget = self.builder.budget
         for group, pieces in batches.predict(
@@ -114,7 +115,7 @@ class _ListEncoder:
     def cost(self, group: Group) -> float:
         return self.builder.cost(group)
 
-    def encode(self, group: Group) -> list[Piece]:
+    def encode(self, group: Group) -> list[Piece[Part]]:
         if not group.listed:  # it has no candidates
             return self.builder.encode(group)
         return [self.builder.listed(group)]

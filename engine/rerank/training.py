@@ -27,7 +27,7 @@ class Batch:
     teacher: Tensor  # likewise; zeros where there is none
     offsets: list[int]  # group g is offsets[g]:offsets[g + 1]
     weights: Tensor  # one for each group; 0 for filler
-    source: MicroBatch
+    source: MicroBatch[Part]
 
     def complete(self, scores: Tensor) -> Tensor:
         """The scores of whole groups: this call's, and for a split group the other parts' from the first pass."""
@@ -36,7 +36,7 @@ class Batch:
         return torch.cat([_whole_group(piece.data, own) for piece, own in by_piece(self.source, scores)])
 
 
-def by_piece(batch: MicroBatch, scores: Tensor) -> Iterator[tuple[Piece, Tensor]]:
+def by_piece(batch: MicroBatch[Part], scores: Tensor) -> Iterator[tuple[Piece[Part], Tensor]]:
     """Each piece of a call with its own stretch of the call's scores."""
     sizes = [piece.data.size for piece in batch.pieces]
     return zip(batch.pieces, scores.split(sizes), strict=True)
@@ -51,7 +51,7 @@ def _whole_group(part: Part, live: Tensor) -> Tensor:
     return torch.cat([by_start[start] for start in sorted(by_start)])
 
 
-def _first_pass(engine: DeepSpeedEngine, batch: MicroBatch, seed: int) -> None:
+def _first_pass(engine: DeepSpeedEngine, batch: MicroBatch[Part], seed: int) -> None:
     """Note the scores of the split groups' parts, under the dropout that they will train with."""
     inputs = engine.module.collate(batch)
     torch.manual_seed(seed)
@@ -63,7 +63,7 @@ def _first_pass(engine: DeepSpeedEngine, batch: MicroBatch, seed: int) -> None:
             part.known[part.start] = own
 
 
-def _labelled(engine: DeepSpeedEngine, batch: MicroBatch) -> Batch:
+def _labelled(engine: DeepSpeedEngine, batch: MicroBatch[Part]) -> Batch:
     labels: list[float] = []
     teacher: list[float] = []
     lengths = []
@@ -88,7 +88,7 @@ def _labelled(engine: DeepSpeedEngine, batch: MicroBatch) -> Batch:
     )
 
 
-def micro_batches(engine: DeepSpeedEngine, step: Step) -> Iterator[Batch]:
+def micro_batches(engine: DeepSpeedEngine, step: Step[Part]) -> Iterator[Batch]:
     """Collective. This rank's calls of a step. Each has a seed of its own, which its first pass has too."""
     seeds = torch.randint(1 << 62, (len(step.micro_batches),), device="cpu").tolist()
     calls = list(zip(step.micro_batches, seeds, strict=True))

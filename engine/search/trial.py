@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -122,7 +122,10 @@ class _Reporter:
         self.reported = {manifest["step"] for manifest in self._manifests()}  # of the checkpoints that are still here
 
     def _manifests(self) -> list[dict[str, Any]]:
-        found = [json.loads(path.read_bytes()) for path in self.run.glob("checkpoint-*/manifest.json")]
+        found = []
+        for path in self.run.glob("checkpoint-*/manifest.json"):
+            with suppress(FileNotFoundError):  # the run is saving that step anew
+                found.append(json.loads(path.read_bytes()))
         return sorted(found, key=lambda manifest: manifest["step"])
 
     def catch_up(self) -> None:
