@@ -2,6 +2,8 @@ import functools
 import os
 from pathlib import Path
 
+os.environ["TORCHDYNAMO_DISABLE"] = "1"  # DeepSpeed's Muon would compile its kernels
+
 from engine import distributed
 
 import pytest

@@ -235,11 +235,11 @@ class Checkpoints:
         if self._is_finished:
             raise UserError("the run is finished, and the model now holds its best weights: save before finish")
         self._advance_to(step, min(snapshot.steps_taken, self.engine.global_steps))
-        packed = self._pack_own() if self.world.rank == 0 else Packed()
+        packed = self.world.each(self._pack_own, self.world.rank == 0) or Packed()
         if self.standing == self._saved and self.world.on_main(lambda: packed.equals(self._saved_own)):
             return
         self.wait()
-        side_files = writing.collect(self.side_files if self.world.rank == 0 else ())
+        side_files = self.world.each(lambda: writing.collect(self.side_files), self.world.rank == 0) or {}
         self._saved = copy.deepcopy(self.standing)
         self._saved_own = packed if self.world.rank == 0 else self._saved_own
         self._saved_time = time.monotonic()

@@ -174,6 +174,8 @@ def deepspeed_config(cfg: Options, model: nn.Module | None = None) -> dict[str, 
         "zero_allow_untested_optimizer": True,  # zero.adopt refuses those that can't be sharded
         "zero_force_ds_cpu_optimizer": False,  # torch's optimizers need no compiler
     }
+    if cfg.precision != "fp32" and cfg.zero in (2, 3):  # at stages 0 and 1, zero.adopt sums the gradients in fp32
+        config["data_types"] = {"grad_accum_dtype": "fp32"}
     if cfg.ds_config:
         file = read(cfg.ds_config)
         passed = {key: value for key, value in file.passed.items() if _applies(key, sharding)}
