@@ -6,14 +6,17 @@ import traceback
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from engine import distributed, files, log, models, state
+from engine import cli, distributed, files, log, models, state, zero
 from engine.config.ds_config import deepspeed_config
+from engine.errors import UserError
 from engine.models import lora
 from engine.packing import FAMILIES, Packer, trial
+from engine.rerank import Reranker
 from recipes.lora_sft import Config
 
 import deepspeed
 import families
+import hub
 import peft
 import pytest
 import reference
@@ -99,9 +102,8 @@ def test_experts_recurrences_and_towers_at_zero_3(tmp_path):
         ("mixtral", "rerank", {"lora_targets": ("*", "experts")}),
         ("qwen3_moe", "sft", {"lora_targets": ("experts",), "grad_checkpoint": True}),
         ("gpt_oss", "sft", {"lora_targets": ("*", "experts"), "zero": 2}),
-        ("jamba", "sft", {}),
-        ("gemma3", "sft", {}),
-        ("qwen3_5", "sft", {}),
+        ("mamba", "rerank", {}),
+        ("gemma4", "sft", {}),
         ("modernbert", "rerank", {}),
     ]
     many = [options(kind, task, tmp_path, **{"zero": 3, "micro_tokens": 24} | more) for kind, task, more in cases]
@@ -109,6 +111,31 @@ def test_experts_recurrences_and_towers_at_zero_3(tmp_path):
         gradients = assert_as_stock(case, outcome)
         assert any(".experts." in name for name in gradients) == ("lora_targets" in case)
         assert "packed rows change" not in outcome.output
+
+
+class _Experts(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = torch.nn.ModuleList(torch.nn.Linear(2, 1, bias=False) for _ in range(3))
+        for expert in self.experts:
+            torch.nn.init.zeros_(expert.weight)
+
+    def forward(self, x):
+        return self.experts[int(x[0] < 0)](x)
+
+
+def _separate_experts(world, stage):
+    """Each rank calls an expert of its own. Returns the weights after a step of SGD, or the refusal."""
+    cfg = Config(precision="fp32", zero=stage, clip=0)
+    try:
+        model = models.ready(torch.nn.Sequential(_Experts()), cfg)
+    except UserError as error:
+        return str(error)
+    config = deepspeed_config(cfg, model) | {"zero_allow_untested_optimizer": True}
+    engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), 1.0), config=config)
+    engine.backward(engine(torch.tensor([-2.0, 4.0] if world.rank else [6.0, 8.0])).sum())
+    engine.step()
+    return [weight[0].tolist() for weight in state.gather(zero.weight_shards(dict(model.named_parameters()))).values()]
 
 
 def _notices_and_tokens(bare, bases):
@@ -136,14 +163,16 @@ def _notices_and_tokens(bare, bases):
         rows = {key: t.numpy() for key, t in state.gather_adapter(model).items() if "trainable_tokens" in key}
         losses.append((loss.item(), rows))
         engine.destroy()
-    return output.getvalue(), packer.family, losses
+    return output.getvalue(), packer.family, losses, [_separate_experts(world, stage) for stage in (2, 3)]
 
 
-def test_notices_fall_back_and_trainable_tokens_at_zero_3(model):
+def test_notices_fall_back_trainable_tokens_and_separate_experts_at_zero_3(model):
     bases = [model("llama"), model("qwen3")]
-    (output, family, trained), (_, other_family, _) = rig.on_ranks(2, _notices_and_tokens, model("bert-bare"), bases)
+    first, second = rig.on_ranks(2, _notices_and_tokens, model("bert-bare"), bases)
+    output, family, trained, (refusal, experts) = first
+    assert "only with --zero 3 or 0" in refusal and experts == [[-3, -4], [1, -2], [0, 0]]
     assert "cls.predictions" in output and "bert.pooler.dense, classifier" in output
-    assert family is None and other_family is None and "only on the last rank" in output
+    assert family is None and second[1] is None and "only on the last rank" in output
     for base, (loss, rows), count in zip(bases, trained, (1, 2), strict=True):
         stock = tiny.stock(base)
         assert loss == pytest.approx(stock(TOKENS, labels=TOKENS).loss.item(), rel=1e-5)
@@ -159,8 +188,7 @@ NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_
 def test_qlora_equals_stock_peft_on_the_same_base_and_resumes(tmp_path):
     cases = [("llama", "sft", "nf4", 1), ("qwen3", "rerank", "nf4", 2), ("llama", "sft", "int8", 2)]
     cases += [("bert", "rerank", "nf4", 1)]
-    many = [options(kind, task, tmp_path, quantize=bits, zero=stage) for kind, task, bits, stage in cases]
-    many[2] |= {"fast": False, "micro_tokens": 1}  # an 8-bit layer rounds by the batch: give it the reference's
+    many = [options(kind, task, tmp_path, quantize=bits, zero=stage, lr=0.05) for kind, task, bits, stage in cases]
     longer = {"max_steps": 4, "batch_size": 2, "precision": "bf16", "zero": 2, "grad_checkpoint": True}
     runs = []
     for bits in ("nf4", "int8"):
@@ -171,8 +199,37 @@ def test_qlora_equals_stock_peft_on_the_same_base_and_resumes(tmp_path):
     for case, outcome in zip(many, outcomes, strict=False):
         spared = {"llm_int8_skip_modules": ["lm_head", "classifier", "bert.pooler"]}
         bits = T.BitsAndBytesConfig(**spared, **NF4 if case["quantize"] == "nf4" else {"load_in_8bit": True})
-        assert_as_stock(case, outcome, quantization_config=bits)
+        # An 8-bit layer rounds by the batch, and the reference takes one row at a time.
+        assert_as_stock(case, outcome, 1e-4 if case["quantize"] == "nf4" else 0.03, quantization_config=bits)
     for at in (len(many), len(many) + 3):
         unbroken, stopped, resumed = outcomes[at : at + 3]
         assert not unbroken.error and stopped.error and "resuming at step 2" in resumed.output, unbroken.error
         rig.assert_same_run(resumed.out, unbroken.out)
+
+    checkpoint, base = outcomes[1].out / "last", many[1]["model"]
+    stock = T.AutoModelForCausalLM.from_pretrained(base, quantization_config=T.BitsAndBytesConfig(**NF4))
+    expected = reference.scorer(peft.PeftModel.from_pretrained(stock, checkpoint), base)("a cat", "the sun").item()
+    for at in (1, 2, 3):
+        cli.main(["export", str(outcomes[at].out / "last"), "--out", str(tmp_path / f"export-{at}")])
+        assert "quantised" in (tmp_path / f"export-{at}/README.md").read_text()
+    for folder in (checkpoint, tmp_path / "export-1"):
+        assert Reranker(folder).score("a cat", ["the sun"]) == pytest.approx([expected], abs=1e-4)
+
+
+def _moved_branch(folder, old, new):
+    """Stop a run on a hub model, move its branch, and give the same command again."""
+    case = options("llama", "rerank", folder, revision="main", max_steps=2) | {"model": hub.REPO}
+    branches = {"main": "a" * 40}
+    with hub.serving({"a" * 40: old, "b" * 40: new}, branches, folder / "cache"):
+        rig.scenario(**case, stop_at=1)
+        branches["main"] = "b" * 40
+        resumed = rig.scenario(**case)
+        cli.main(["export", str(resumed.out / "last"), "--out", str(folder / "export")])
+        return resumed, Reranker(resumed.out / "last").source.commit
+
+
+def test_resuming_scoring_and_export_use_the_stored_commit(model, tmp_path):
+    ((resumed, scored_on),) = rig.on_ranks(1, _moved_branch, tmp_path, model("llama"), model("qwen3"))
+    assert not resumed.error and "resuming at step 1" in resumed.output
+    assert scored_on == peft.PeftConfig.from_pretrained(resumed.out / "last").revision == "a" * 40
+    assert T.AutoConfig.from_pretrained(tmp_path / "export").model_type == "llama"

@@ -202,6 +202,16 @@ def test_nf4_layers_take_under_three_tenths_of_their_bf16_bytes_and_are_not_fuse
     assert not any(isinstance(layer, lora.FusedLinear) for layer in layers)
 
 
+def test_on_the_same_batch_int8_gives_stock_pefts_loss(model, adapter):
+    ids = torch.arange(20, 60).view(2, -1)
+    ours = lora.attach(*load(model("llama"), quantize="int8"), lora.read_adapter(adapter("llama")))
+    bits = T.BitsAndBytesConfig(load_in_8bit=True)
+    stock = T.AutoModelForCausalLM.from_pretrained(model("llama"), quantization_config=bits)
+    stock = peft.PeftModel.from_pretrained(stock, adapter("llama"))
+    plain = tiny.stock(model("llama"), adapter("llama"))
+    assert ours(ids, labels=ids).loss == stock(ids, labels=ids).loss != plain(ids, labels=ids).loss
+
+
 def test_what_trains_fully_is_not_quantised_and_what_cannot_work_is_refused(model):
     base, cfg = load(model("llama"), quantize="nf4", hot_modules=("lora_*", "layers.0.mlp"))
     assert type(base.model.layers[0].mlp.up_proj) is torch.nn.Linear is not type(base.model.layers[1].mlp.up_proj)

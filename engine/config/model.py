@@ -17,7 +17,7 @@ class Model(Settings):
 
     model: str = flag("", "A Hugging Face name or a folder.", path=True)
     revision: str | None = flag(None, "A branch, tag or commit of a hub model. None: its main branch.")
-    commit: str | None = flag(None, "What --revision stood for when the run began. The run fills it in.", free=True)
+    commit: str | None = flag(None, "What --revision stood for when the run began.", free=True, hidden=True)
     quantize: Literal["nf4", "int8"] | None = flag(None, "Hold the frozen linear layers in 4 or 8 bits (QLoRA).")
     max_length: int | None = flag(None, "Longest sequence in tokens. None: what suits the model.", POSITIVE)
     trust_remote_code: bool = flag(False, "Run the code that comes with a model.", free=True)

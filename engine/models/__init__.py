@@ -5,7 +5,6 @@ from engine.models.parts import active, base, heads, last_layer, towers
 from engine.models.prepare import ready
 from engine.models.quantize import is_quantized
 from engine.models.source import Source, fetch
-from engine.models.swap import replaced
 
 __all__ = [
     "Source",
@@ -18,7 +17,6 @@ __all__ = [
     "load",
     "partitioned",
     "ready",
-    "replaced",
     "seeded",
     "towers",
 ]

@@ -6,7 +6,6 @@ from typing import cast
 
 from engine import log, state, zero
 from engine.config import Lora, Options
-from engine.distributed import seed_everything
 from engine.errors import UserError
 from engine.models import quantize
 from engine.models.adapters import (
@@ -42,7 +41,6 @@ __all__ = [
     "read_adapter",
     "starting_adapter_of",
     "whole_modules",
-    "wrap",
 ]
 
 
@@ -127,12 +125,6 @@ def _readable(model: PreTrainedModel, config: peft.PeftConfig, cfg: Options) -> 
         return partitioned(cfg)
     # PEFT gathers the rows of trainable tokens through CUDA. Without that, it is handed whole matrices.
     return zero.whole(model.parameters())
-
-
-def wrap(model: PreTrainedModel, config: peft.PeftConfig, cfg: Options) -> peft.PeftModel:
-    """`inject`, after seeding the global generators."""
-    seed_everything(cfg.seed)
-    return inject(model, config, cfg)
 
 
 def load_weights(live: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:

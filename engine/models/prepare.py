@@ -8,12 +8,14 @@ from engine.config import DTYPES, Options
 from engine.distributed import seed_everything
 from engine.errors import UserError
 from engine.models import freeze, parts, quantize
+from engine.models.fused import FusedLinear
 from engine.packing.dropout import Dropout
 from engine.patterns import matches
 
 import torch.distributed as dist
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -28,25 +30,33 @@ def ready(module: ModuleT, cfg: Options) -> ModuleT:
         if parameter.requires_grad:  # one policy at every stage: the model's dtype, over fp32 masters
             parameter.data = parameter.data.to(DTYPES[cfg.precision])
     _set_dropout(module, cfg.dropout, cfg.fast)
-    for model in _outermost(module, PreTrainedModel):
+    model = next((child for child in module.modules() if isinstance(child, PreTrainedModel)), None)
+    if model is not None:
         _check_trainable(model, cfg.precision, cfg.full)
         if cfg.grad_checkpoint:
             _recompute_activations(model)
     if cfg.zero in (1, 2):
         _refuse_separate_experts(module)
     if cfg.zero == 3:
-        zero.fetch_by_layer(module)
+        for unit in _units(module):
+            zero.fetch_as_one(unit)
         zero.gather_without_copies()
     seed_everything(cfg.seed)
     return module
 
 
-def _outermost(module: nn.Module, kind: type[ModuleT]) -> Iterator[ModuleT]:
-    if isinstance(module, kind):
+def _units(module: nn.Module) -> Iterator[nn.Module]:
+    """What ZeRO-3 fetches in one collective.
+
+    A layer, for speed. A fused LoRA layer, as it reads the weights of its parts without calling them. A block of
+    experts, as ranks call different ones.
+    """
+    has_experts = any(name == "experts" for name, _ in module.named_children())
+    if has_experts or isinstance(module, GradientCheckpointingLayer | FusedLinear):
         yield module
     else:
         for child in module.children():
-            yield from _outermost(child, kind)
+            yield from _units(child)
 
 
 def _set_dropout(module: nn.Module, chance: float | None, fast: bool) -> None:
