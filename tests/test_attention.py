@@ -1,9 +1,10 @@
 """Both ways of packed attention against one sequence at a time. Without a GPU, a loop stands in for the kernel."""
 
-from engine.packing import attention, varlen
+from engine.packing import Packer, Tokens, attention, norms, rotary, varlen
 
 import numpy as np
 import pytest
+import tiny
 import torch
 
 CUDA = torch.cuda.is_available()
@@ -67,3 +68,25 @@ def test_outputs_and_gradients_are_those_of_each_sequence_alone(monkeypatch, way
     outer = torch.randn_like(expected)
     results = [(x, *torch.autograd.grad(x, exact, outer)) for x in (found, expected)]
     torch.testing.assert_close(*results, rtol=0, atol=2e-2 if CUDA else 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3", "modernbert"])
+def test_the_fused_norms_and_rotations_of_a_gpu_give_the_stock_states_and_gradients(kind):
+    stock, fused = tiny.build(kind), tiny.build(kind)
+    packer = Packer(fused.config, True, torch.device("cpu"))
+    packer.install(fused)
+    norms.fuse_norms(fused, torch.device("cuda"))
+    rotary.fuse_rotations(fused, torch.device("cuda"))
+    left = {type(module).__name__ for module in fused.modules() if "transformers" in type(module).__module__}
+    assert not any(name.endswith(("Attention", "RMSNorm")) for name in left)
+
+    rows = [np.arange(10, 30), np.r_[10:14, 50:59]]  # longer than the models' windows
+    inputs, read = packer.collate([Tokens(ids, np.arange(len(ids))) for ids in rows])
+    found = fused.base_model(**inputs).last_hidden_state[read]
+    expected = torch.cat([stock.base_model(torch.tensor(ids)[None]).last_hidden_state[0] for ids in rows])
+    outer = torch.randn_like(expected)
+    results = [
+        (states, *torch.autograd.grad(states, list(model.base_model.parameters()), outer))
+        for states, model in ((found, fused), (expected, stock))
+    ]
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)

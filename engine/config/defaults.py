@@ -1,7 +1,7 @@
 """The defaults that follow the model and the device."""
 
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Literal, Protocol
 
 from engine import log, schedule
 from engine.config import memory
@@ -13,6 +13,8 @@ from engine.errors import UserError
 import deepspeed
 import psutil
 import torch
+
+Precision = Literal["fp32", "bf16", "fp16"]
 
 GPU_TOKENS = 16384  # a larger micro-batch is no faster
 
@@ -35,7 +37,7 @@ class BaseModel(Protocol):
         """What training it holds in memory."""
 
 
-def choose_precision(asked: str, device: torch.device) -> str:
+def choose_precision(asked: Precision | Literal["auto"], device: torch.device) -> Precision:
     """`--precision`, with auto made into what suits the device."""
     if asked == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
         raise UserError("--precision fp16 is not supported on this device: use bf16 or fp32")
@@ -90,7 +92,7 @@ def resolve(
     _, notices = schedule.apply_precedence(vars(cfg))
     for notice in notices:
         log.say(notice)
-    known = {
+    known: dict[str, Any] = {
         "precision": choose_precision(cfg.precision, world.device),
         "max_length": source.max_length(cfg.max_length, max_length),
         "lr": cfg.lr or lr or _default_lr(source.parameters, cfg.full),

@@ -9,9 +9,7 @@ from engine.config.settings import DTYPES
 Stage = Literal[0, 1, 2, 3]
 
 USABLE = 0.9  # of a device's memory; the rest is lost between the allocator's blocks
-SCRATCH = (
-    3 * 10**9
-)  # not planned for: CUDA's context, its kernels' workspaces, and a chunk of a language model's logits
+SCRATCH = 3e9  # bytes set aside: CUDA's context, its kernels' workspaces, and a chunk of a language model's logits
 STATE_SHARE = 0.45  # weights, gradients and optimizer may take this much of a device before they are sharded further
 FEWEST_TOKENS = 4096  # a GPU idles on smaller micro-batches, and recomputing is then the lesser cost
 TOKEN_STEP = 512  # budgets are multiples of this
