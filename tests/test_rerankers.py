@@ -260,6 +260,8 @@ def test_rankllama_takes_its_two_prefixes(model, tmp_path):
     config = peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)
     stock = peft.get_peft_model(classifier, config).eval()
     stock.save_pretrained(tmp_path / "rankllama-v1-7b-lora-passage")
+    written = tmp_path / "rankllama-v1-7b-lora-passage/adapter_config.json"  # PEFT did not name the head at that time
+    written.write_text(json.dumps(json.loads(written.read_text()) | {"modules_to_save": None}))
     pairs = [tokenizer(f"query: {QUERY}", f"document: {document}", return_tensors="pt") for document in DOCUMENTS]
     expected = [stock(**pair).logits.item() for pair in pairs]
     ours = Reranker(tmp_path / "rankllama-v1-7b-lora-passage")
@@ -309,3 +311,35 @@ def test_yes_and_no_are_the_stock_models_logits(kind, tmp_path):
     expected = [stock(QUERY, document).item() for document in ("fish", "the red cat")]
     assert ours.spec.scorer == "yes-no"
     assert ours.score(QUERY, ["fish", "the red cat"]) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_reranker_whose_prompt_is_unknown_gets_a_warning(model, tmp_path, capsys):
+    folder = named(model("llama"), tmp_path, "someones-Reranker")
+    Reranker(folder, template=tiny.TEMPLATE)
+    assert "model card" not in capsys.readouterr().out
+    Reranker(folder)
+    assert "if its model card does, give --template" in capsys.readouterr().out
+
+
+OWN_CODE = """
+import transformers
+from transformers.modeling_outputs import SequenceClassifierOutput
+
+class MeanForSequenceClassification(transformers.LlamaForSequenceClassification):
+    def forward(self, input_ids, attention_mask, **_):
+        states = self.model(input_ids, attention_mask).last_hidden_state * attention_mask[..., None]
+        return SequenceClassifierOutput(logits=self.score(states.sum(1) / attention_mask.sum(1, keepdim=True)))
+"""
+
+
+def test_a_classifier_with_code_of_its_own_pools_in_its_own_way(model, tmp_path):
+    auto = transformers.AutoModelForSequenceClassification
+    stock = auto.from_pretrained(model("llama"), num_labels=1, pad_token_id=0)
+    stock.config.auto_map = {auto.__name__: "own.MeanForSequenceClassification"}
+    stock.save_pretrained(tmp_path)
+    tokenizer = tiny.tokenizer("llama")
+    tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "own.py").write_text(OWN_CODE)
+    theirs = auto.from_pretrained(tmp_path, trust_remote_code=True)
+    expected = [theirs(**tokenizer(QUERY, document, return_tensors="pt")).logits.item() for document in DOCUMENTS]
+    assert Reranker(tmp_path, trust_remote_code=True).score(QUERY, DOCUMENTS) == pytest.approx(expected, abs=1e-4)

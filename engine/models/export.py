@@ -43,7 +43,7 @@ def merge(model: nn.Module) -> PreTrainedModel:
     if not isinstance(model, peft.PeftModel):
         return model
     model = lora.dequantized(model)
-    base = model.get_base_model()
+    base = models.base(model)
     head = base.get_output_embeddings()
     if head is not None and (_is_wrapped(head) or _is_wrapped(base.get_input_embeddings())):
         if not hasattr(head, "original_module"):  # else PEFT has made a copy already

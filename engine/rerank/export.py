@@ -81,6 +81,7 @@ class _Export:
         if self._suits_sentence_transformers:
             if self.spec.template:
                 tokenizer.chat_template = chat_template(self.spec)
+                (folder / "chat_template.json").unlink(missing_ok=True)  # a processor would prefer the base model's
             if self.ours.source.is_decoder:
                 self._choose_padding(model, tokenizer)
         tokenizer.save_pretrained(folder)

@@ -130,6 +130,8 @@ def _read(source: Source, model_config: Mapping[str, Any]) -> Layout:
         message_format = modalities["message"].get("format") if modalities else None
         options = {name: value for name, value in chat_options.items() if name not in _ONLY_SHAPE}
         chat = _chat(source, message_format, options)
+    if chat and "image" in (modalities or ()):  # a processor adds these, where a tokenizer trusts the template
+        chat = replace(chat, leading=source.tokenizer.leading())
 
     return replace(
         _after_the_transformer(task, chain),

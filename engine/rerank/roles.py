@@ -34,6 +34,7 @@ class Chat:
     source: Source
     structured: bool = False  # a message's content is a list of parts, and not a string
     options: Mapping[str, Any] = field(default_factory=dict)  # of `apply_chat_template`
+    leading: str = ""  # special tokens that are put first, unless the template does so itself
 
     def render(self, contents: Mapping[str, str]) -> str:
         """One message for each role in `contents`. Gives "" where the template refuses them."""
@@ -44,9 +45,10 @@ class Chat:
         template = model_chat_template(self.source)
         options = {"chat_template": template if isinstance(template, str) else None, **self.options}
         try:
-            return self.source.tokenizer.stock.apply_chat_template(messages, tokenize=False, **options)
+            rendered = self.source.tokenizer.stock.apply_chat_template(messages, tokenize=False, **options)
         except (jinja2.TemplateError, TypeError, ValueError):
             return ""
+        return self.leading + rendered.removeprefix(self.leading)
 
     def _render_fields(self, texts: Mapping[str, str]) -> str:
         return self.render({_ROLES[name]: text for name, text in texts.items()})

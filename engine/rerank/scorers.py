@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from engine import models, zero
 from engine.batches import MicroBatch
@@ -21,6 +21,9 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
+
+if TYPE_CHECKING:
+    from engine.rerank.vision.scorer import PictureSettings
 
 Index = tuple[Tensor, Tensor]  # into the first two axes of a tensor
 Inputs = dict[str, Any]  # the keyword arguments of a call
@@ -96,11 +99,16 @@ class CrossEncoder(Scorer):
         super().__init__(model, builder, cfg)
         _, last_layer = models.last_layer(self.base)
         last_layer.register_forward_hook(_again_in_fp32)
+        # A causal model's own pooling hunts for the padding id, which a packed row lacks. But code that came with a
+        # model may pool in any way, and is left to do so wherever it can run a batch.
+        is_stock = type(self.base).__module__.startswith("transformers.")
+        can_pad = getattr(builder.packer.config, "pad_token_id", None) is not None
+        self._pools_here = builder.reads_last and hasattr(self.base, "score") and (is_stock or not can_pad)
 
     def forward(self, tokens: Inputs, read: Index) -> Tensor:
         """One score for each sequence."""
         base = self.base
-        if hasattr(base, "score"):  # a causal model, whose own pooling hunts for the padding id
+        if self._pools_here:
             return relevance(base.score(base.base_model(**tokens).last_hidden_state[read]))
         return relevance(base(**tokens).logits)
 
@@ -164,7 +172,7 @@ class YesNo(Scorer):
         output = self.base.get_output_embeddings()
         self._head_path = next(name for name, module in self.base.named_modules() if module is output)
 
-        self.rows: list[Tensor | None] | None = None  # of a frozen head: the words' weights, and any biases
+        self.rows: tuple[Tensor, Tensor | None] | None = None  # of a frozen head: the words' weights, and any biases
         head = self._head()
         if type(head) is not nn.Linear:
             return
@@ -174,7 +182,7 @@ class YesNo(Scorer):
         with zero.whole(head.parameters()):  # once, so that ZeRO-3 never gathers the head for these few rows
             weight = head.weight[self.words].to(builder.packer.device)
             bias = None if head.bias is None else head.bias[self.words].to(builder.packer.device)
-        self.rows = [weight, bias]
+        self.rows = weight, bias
 
     def _head(self) -> nn.Module:
         return models.active(self.base.get_submodule(self._head_path))
@@ -213,7 +221,7 @@ class YesNo(Scorer):
         return torch.cat([score, logits[:, answers:]], dim=1)[pick]
 
 
-def _with_pictures(model: nn.Module, builder: InputBuilder, cfg: Settings) -> Scorer:
+def _with_pictures(model: nn.Module, builder: InputBuilder, cfg: "PictureSettings") -> Scorer:
     from engine.rerank.vision.scorer import VisionYesNo  # which is built on this module
 
     return VisionYesNo(model, builder, cfg)

@@ -222,6 +222,8 @@ def _first_prompt(
         return by_name
     if source.config.is_encoder_decoder and scorer == "yes-no":
         return CONVENTIONS["monot5"].prompt(source.tokenizer)
+    if source.is_decoder and "rerank" in Path(source.name).name.lower():
+        log.warn(f"the files of {source.name} don't say how it takes a pair: if its model card does, give --template")
     if not _is_language_model(source.config):
         return Prompt(None)
     questions = _questions(scorer)
