@@ -18,6 +18,7 @@ from engine.packing import Packer
 from engine.rerank import evaluation, groups, losses, scorers, templates, training
 from engine.rerank.inputs import InputBuilder
 from engine.rerank.options import Reranking
+from engine.rerank.vision.parts import choose_parts, part_rates
 from engine.sampler import MegaBatchSampler
 from engine.schedule import Plan
 
@@ -40,10 +41,18 @@ class Data(NamedTuple):
     dev: dict[str, groups.Groups]
 
 
+def choose_input(cfg: Config, source: models.Source, data: Data) -> templates.Spec:
+    """The template, the answers and the lengths. A run keeps those that it began with."""
+    saved = templates.saved_spec(start_of(run_path(cfg), cfg.init_from or cfg.resume_from))
+    pictures = not all(each.is_text_only.all() for each in (data.train, *data.dev.values()))
+    return templates.choose(cfg, source, saved, data.train.instruction, pictures=pictures, adapter=cfg.init_from)
+
+
 def build_model(cfg: Config, source: models.Source, builder: InputBuilder, adapter: lora.Adapter | None) -> nn.Module:
     """A module that gives one score for each candidate of a micro-batch."""
     model = scorers.load_base(source, builder.spec, cfg)  # already partitioned under ZeRO-3
-    model = lora.attach(model, cfg, adapter, *scorers.parts(model, builder, cfg))
+    parts = choose_parts(model, builder.family, cfg, cfg.full)  # of a model that has a vision tower
+    model = lora.attach(model, cfg, adapter, parts.whole, parts.frozen)
     scorer = scorers.wrap(model, builder, cfg)
     return models.ready(scorer, cfg)
 
@@ -78,7 +87,7 @@ def save_is_due(cfg: Config, checkpoints: Checkpoints, step: int) -> bool:
 def train(cfg: Config, world: World, plan: Plan, data: Data, model: nn.Module, checkpoints: Checkpoints) -> None:
     """The loop. Kill it at any moment, and the same command goes on from the last checkpoint."""
     sampler = MegaBatchSampler(len(data.train), cfg.batch_size, cfg.seed, data.train.is_text_only)
-    parameters = optim.groups(model, cfg.lr, cfg.weight_decay, scorers.rates(model.builder, cfg))
+    parameters = optim.groups(model, cfg.lr, cfg.weight_decay, part_rates(model.builder.family, cfg))
     optimizer = torch.optim.AdamW(parameters, betas=cfg.betas, eps=cfg.eps, fused=True)
     ds_config = deepspeed_config(cfg, model)
     engine, optimizer, _, _ = deepspeed.initialize(model=model, optimizer=optimizer, config=ds_config)
@@ -131,8 +140,7 @@ def main(cfg: Config) -> Path:
     objective = losses.LOSSES[cfg.loss]
     data = Data(*groups.load(cfg, world, objective.needs, cfg.loss))
     source = models.fetch(cfg, world)
-    saved = world.on_main(lambda: templates.saved_spec(start_of(run_path(cfg), cfg.init_from or cfg.resume_from)))
-    spec = templates.choose(cfg, source, saved, data.train.instruction)
+    spec = world.on_main(lambda: choose_input(cfg, source, data))
     cfg = resolve(cfg, source, world, max_length=spec.max_length)
     packer = Packer(source.config, cfg.fast, world.device, world)
     builder = InputBuilder(source, spec, packer, cfg.micro_tokens, objective.pointwise)

@@ -193,3 +193,23 @@ def test_a_model_with_towers_is_exported_as_a_text_scorer(kind, tmp_path):
     assert Reranker(tmp_path / "whole").score("a cat", DOCUMENTS) == pytest.approx(expected, abs=1e-4)
     export.export(lambda: reranking.reranker(str(base)), base, tmp_path / "out")
     assert Reranker(tmp_path / "out").score("a cat", DOCUMENTS) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "zeroloop.json"])
+@pytest.mark.parametrize("content", ["{", "[]"])
+def test_a_damaged_file_of_settings_is_named(name, content, adapter, tmp_path, capsys):
+    folder = shutil.copytree(adapter("bert"), tmp_path / "adapter")
+    (folder / name).write_text(content)
+    with pytest.raises(SystemExit):
+        export_to(tmp_path / "out", folder)
+    assert name in capsys.readouterr().err
+
+
+def test_the_first_format_gives_up_what_trained_beside_from_its_masters(model, tmp_path):
+    folder = checkpoint(model("bert"), tmp_path / "run")
+    (folder / store.MANIFEST).unlink()
+    save_file({"master/gate.weight": torch.ones(2)}, folder / "optimizer.safetensors")
+    with patch.object(store, "FORMAT", 1):
+        store.seal(folder, {"step": 2})
+    assert "does not apply `gate.weight`" in export_to(tmp_path / "out", folder)
+    assert rig.tensors(tmp_path / "out", "beside")["gate.weight"].tolist() == [1, 1]

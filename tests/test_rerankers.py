@@ -15,6 +15,7 @@ import pytest
 import reference
 import rig
 import tiny
+import tiny_vision
 import torch
 import transformers
 
@@ -196,6 +197,25 @@ def test_a_template_made_for_pairs_is_used_without_any_other_file(saved, tmp_pat
     folder = shutil.copytree(saved("two words"), tmp_path / "bare")
     (folder / "modules.json").unlink()
     assert Reranker(folder).score(QUERY, DOCUMENTS) == their_scores(folder)
+
+
+def test_a_layout_with_a_processor_scores_text_as_there(tmp_path):
+    from sentence_transformers import CrossEncoder
+    from sentence_transformers.base.modules import Transformer
+    from sentence_transformers.cross_encoder.modules import LogitScore
+
+    tiny_vision.save("gemma3", tmp_path / "base")
+    names = {"image_token": "<image>", "boi_token": "<vs>", "eoi_token": "<ve>"}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "base", extra_special_tokens=names)
+    tokenizer.bos_token = "[CLS]"
+    tokenizer.add_bos_token = True  # the processor puts it before a template that lacks it
+    tokenizer.chat_template = TRIMMING
+    tokenizer.save_pretrained(tmp_path / "base")
+    modules = [Transformer(str(tmp_path / "base"), transformer_task="any-to-any"), LogitScore(300, 301)]
+    CrossEncoder(modules=modules).save(str(tmp_path / "saved"), create_model_card=False)
+    ours = Reranker(tmp_path / "saved")
+    assert ours.spec.template.startswith("[CLS]")
+    assert ours.score(QUERY, DOCUMENTS) == their_scores(tmp_path / "saved")
 
 
 def test_an_embedding_model_is_still_a_plain_base(model, tmp_path):

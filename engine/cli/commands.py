@@ -3,7 +3,6 @@
 import argparse
 import functools
 import importlib.resources
-import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -37,18 +36,13 @@ def _export(checkpoint: Path, out: Path, precision: str, classifier: bool, **set
     from engine import distributed
     from engine.models import export
     from engine.rerank import export as reranking
+    from engine.sft.export import chat_model
 
     distributed.quiet()
-    paths = (checkpoint / "zeroloop.json", checkpoint / "adapter_config.json")
-    notes, config = (json.loads(path.read_bytes() if path.exists() else "{}") for path in paths)
-    if (
-        classifier
-        or notes.get("task") == "rerank"
-        or (config.get("task_type"), config.get("peft_type")) == ("SEQ_CLS", "LORA")
-    ):
+    if classifier or reranking.is_reranker(checkpoint):
         job = functools.partial(reranking.reranker, str(checkpoint), classifier, **settings)
     else:
-        job = functools.partial(export.language_model, str(checkpoint), **settings)
+        job = functools.partial(chat_model, str(checkpoint), **settings)
     export.export(job, checkpoint, out, precision, any_base=bool(settings["base"]))
 
 

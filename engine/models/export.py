@@ -42,8 +42,8 @@ def merge(model: nn.Module) -> PreTrainedModel:
     """The plain model. Embeddings that training has set apart from the head are no longer tied."""
     if not isinstance(model, peft.PeftModel):
         return model
-    model = lora.dequantized(model)
-    base = models.base(model)
+    adapted = lora.dequantized(model)
+    base = models.base(adapted)
     head = base.get_output_embeddings()
     if head is not None and (_is_wrapped(head) or _is_wrapped(base.get_input_embeddings())):
         if not hasattr(head, "original_module"):  # else PEFT has made a copy already
@@ -51,7 +51,7 @@ def merge(model: nn.Module) -> PreTrainedModel:
             inner.weight = nn.Parameter(inner.weight.clone())
         base.config.tie_word_embeddings = False
         base.config.get_text_config().tie_word_embeddings = False
-    return model.merge_and_unload()
+    return adapted.base_model.merge_and_unload()
 
 
 def _is_wrapped(layer: nn.Module) -> bool:
@@ -110,7 +110,7 @@ def export(
         job.finish(merge(job.model), stage).to(DTYPES[precision]).save_pretrained(stage)
         comparison = _compare(job.outputs(stage), job.expected, precision, was_quantized)
 
-        beside = list(store.open_tensors(checkpoint, "beside.safetensors"))
+        beside = store.trained_beside(checkpoint)
         warning = []
         if beside:
             _carry(beside, checkpoint, stage)
@@ -166,7 +166,7 @@ def _not_applied(beside: list[str]) -> str:
 
 def beside_notice(folder: Path) -> str | None:
     """A warning for whoever loads only the model of this checkpoint or export, if more than that was trained."""
-    beside = list(store.open_tensors(folder, "beside.safetensors"))
+    beside = store.trained_beside(folder)
     if not beside:
         return None
     return f"{_listing(beside)} trained beside the model of {folder} and are not applied: scores are not as evaluated"

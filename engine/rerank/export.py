@@ -11,7 +11,7 @@ from engine.errors import UserError
 from engine.models import card
 from engine.models.export import Job
 from engine.packing import Tokens
-from engine.rerank import evaluation, layouts, pooled, scorers
+from engine.rerank import evaluation, layouts, pooled, scorers, templates
 from engine.rerank.groups import Group, Item
 from engine.rerank.reranker import Reranker
 from engine.rerank.roles import chat_template
@@ -23,12 +23,17 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-__all__ = ["chat_template", "reranker"]
+__all__ = ["chat_template", "is_reranker", "reranker"]
 
 _QUERIES = ("how do bees make honey", "what is the capital of France?")
 _DOCUMENTS = ("Bees turn nectar into honey.", "Paris is the capital of France", "def add(a, b):\n    return a + b")
 # Settings by which some families cap or scale the logits of their output head, and not those of their classifier.
 _ON_LOGITS = ("final_logit_softcapping", "logits_soft_cap", "logit_scale", "logits_scaling", "lm_head_multiplier")
+
+
+def is_reranker(checkpoint: Path) -> bool:
+    """Whether it is a reranker of ours, or anyone's adapter for a classifier."""
+    return bool(templates.saved_spec(checkpoint)) or templates.is_classifiers_adapter(checkpoint)
 
 
 def reranker(checkpoint: str, classifier: bool = False, **settings: Any) -> Job:

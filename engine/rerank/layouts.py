@@ -4,7 +4,6 @@ Its models are a transformer and then a chain of *modules*, each in a folder of 
 `LogitScore` after a causal LM, and the layers of a `pooled.Head` after a bare backbone.
 """
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from engine.checkpoint import store
 from engine.errors import UserError
 from engine.models import Source
 from engine.rerank import pooled, roles
-from engine.rerank.spec import Prompt, Spec
+from engine.rerank.spec import Prompt, Spec, read_json
 
 import torch
 from torch import Tensor
@@ -82,28 +81,20 @@ class _Module:
     folder: Path = Path()
 
 
-def _json(path: Path) -> Any:
-    """A missing file means the defaults."""
-    try:
-        return json.loads(path.read_bytes()) if path.exists() else {}
-    except ValueError as error:
-        raise UserError(f"{path} is no JSON: {error}") from None
-
-
 def _modules(folder: Path) -> list[_Module]:
     modules = []
-    for entry in _json(folder / _MODULES):
+    for entry in read_json(folder / _MODULES, list):
         is_stock = entry["type"].startswith("sentence_transformers.")
         kind = entry["type"].rpartition(".")[2] if is_stock else entry["type"]
         name = _TRANSFORMER_CONFIG if kind == "Transformer" else "config.json"
-        modules.append(_Module(kind, _json(folder / entry["path"] / name), folder / entry["path"]))
+        modules.append(_Module(kind, read_json(folder / entry["path"] / name), folder / entry["path"]))
     return modules
 
 
 def read(source: Source) -> Layout | None:
     """The model's layout, or None where its files don't describe a reranker, as those of an embedding model don't."""
-    model_config = _json(source.folder / _MODEL_CONFIG)
-    if model_config.get("model_type") != "CrossEncoder" or not (source.folder / _MODULES).exists():
+    model_config = read_json(source.folder / _MODEL_CONFIG)
+    if model_config.get("model_type") != "CrossEncoder" or not read_json(source.folder / _MODULES, list):
         chat = _chat(source, None, {})
         return Layout(chat=chat) if chat and chat.is_made_for_pairs() else None
     try:

@@ -2,11 +2,12 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from engine import files
+from engine.errors import UserError
 
 FILE = "zeroloop.json"
 # The fields of a template; any other brace is text. At {break}, tokenising starts anew.
@@ -41,13 +42,29 @@ class Spec:
         (folder / FILE).write_text(files.to_json({"task": "rerank", **asdict(self)}))
 
 
+def read_json(path: Path, kind: type = dict) -> Any:
+    """A model's file of settings, which holds one `kind` of value. A missing file is an empty one."""
+    try:
+        content = json.loads(path.read_bytes()) if path.exists() else kind()
+    except ValueError as error:
+        raise UserError(f"{path} is no JSON: {error}") from None
+    if not isinstance(content, kind):
+        raise UserError(f"{path} holds a {type(content).__name__} in place of its settings")
+    return content
+
+
 def saved_spec(folder: Path | None) -> dict[str, Any]:
     """The fields of the `Spec` that was saved in `folder`, or {} where there is none."""
-    if folder is None or not (folder / FILE).exists():
+    if folder is None:
         return {}
-    saved = json.loads((folder / FILE).read_bytes())
+    saved = read_json(folder / FILE)
     if saved.pop("task", None) != "rerank":
         return {}
+    unknown = sorted(saved.keys() - {field.name for field in fields(Spec)})
+    if unknown:
+        raise UserError(
+            f"{folder / FILE} sets {', '.join(unknown)}, which this release does not know: upgrade zeroloop"
+        )
     return {name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()}
 
 

@@ -18,7 +18,7 @@ from engine.rerank.spec import FIELD, FILE, Prompt, Spec, saved_spec
 from transformers import PreTrainedConfig
 from transformers.models.auto import modeling_auto
 
-__all__ = ["FIELD", "FILE", "Scoring", "Spec", "choose", "has_classifier", "saved_spec"]
+__all__ = ["FIELD", "FILE", "Scoring", "Spec", "choose", "has_classifier", "is_classifiers_adapter", "saved_spec"]
 
 _LONGEST_DEFAULT = 8192  # some rerankers state the 128k positions of their base model, and were trained on far fewer
 _CHAT_MODEL_LENGTH = 512
@@ -124,7 +124,7 @@ def _new_spec(
     name = " ".join(Path(path).absolute().name for path in (adapter, source.name) if path)
     if cfg.scorer == "auto":
         published.refuse_if_not_served(name, source)
-    is_classifier = adapter and read_peft_config(Path(adapter)).task_type == "SEQ_CLS"
+    is_classifier = adapter is not None and is_classifiers_adapter(Path(adapter))
     layout = layouts.read(source)
     if is_classifier and layout and layout.head:  # the adapter brings a head of its own
         layout = None
@@ -153,6 +153,14 @@ def _new_spec(
 def has_classifier(config: PreTrainedConfig) -> bool:
     """Whether its weights hold a head that classifies sequences."""
     return _architecture(config).endswith("ForSequenceClassification")
+
+
+def is_classifiers_adapter(folder: Path) -> bool:
+    """Whether `folder` holds an adapter with a head that classifies sequences, other than a tuned prompt."""
+    if not (folder / "adapter_config.json").is_file():
+        return False
+    config = read_peft_config(folder)
+    return config.task_type == "SEQ_CLS" and not config.is_prompt_learning
 
 
 def _architecture(config: PreTrainedConfig) -> str:
