@@ -15,25 +15,26 @@ import torch
 import torch.distributed as dist
 import tyro
 from safetensors.torch import load_file
+from transformers import Trainer
 
 
-def contenders(trainer: Any) -> sharded.Contenders:
-    model, engine = trainer.model, trainer.model_wrapped
+def contenders(trainer: Trainer) -> sharded.Contenders:
+    """Each gives rank 0 the adapter's tensors."""
+    model = trainer.model
+    engine = trainer.model_wrapped
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    count, first = sum(zero.shape(p).numel() for p in trained.values()), next(iter(trained.values()))
-    part = first.new_zeros(count // dist.get_world_size())
-    whole = first.new_zeros(len(part) * dist.get_world_size())
+    count = sum(zero.shape(p).numel() for p in trained.values())
+    part = next(iter(trained.values())).new_zeros(count // dist.get_world_size())
+    whole = part.repeat(dist.get_world_size())
 
-    def gathered(names: Any) -> dict[str, torch.Tensor]:
+    def gathered(names: list[str]) -> dict[str, torch.Tensor]:
         with deepspeed.zero.GatheredParameters([trained[name] for name in names]):
             return {name: trained[name].detach().to("cpu", copy=True) for name in names}
 
-    def state_dict(_: Path) -> Any:
-        return (
-            engine._zero3_consolidated_16bit_state_dict()
-            if engine.zero_optimization_stage() == 3
-            else model.state_dict()
-        )
+    def state_dict(_: Path) -> dict[str, torch.Tensor] | None:
+        if engine.zero_optimization_stage() == 3:
+            return engine._zero3_consolidated_16bit_state_dict()
+        return model.state_dict()
 
     return {
         "zeroloop": lambda _: state.gather_adapter(model),
@@ -45,7 +46,8 @@ def contenders(trainer: Any) -> sharded.Contenders:
     }
 
 
-def check(trainer: Any, results: dict[str, Any]) -> None:
+def check(trainer: Trainer, results: dict[str, Any]) -> None:
+    """All give the same tensors."""
     if dist.get_rank() == 0:
         ours = results["zeroloop"]
         others = [load_file(results["Trainer.save_model"] / "adapter_model.safetensors")]

@@ -1,29 +1,56 @@
-"""A resumable checkpoint of a LoRA run: how long training stalls, against Trainer and DeepSpeed."""
+"""A resumable checkpoint: how long training stalls, against Trainer, DeepSpeed and torch's asynchronous save."""
 
 import os
 import sys
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks import sharded
-from engine import zero
-from engine.checkpoint import tensors
+from engine import distributed, state, zero
+from engine.checkpoint import Checkpoints, Identity, store
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import tyro
+from deepspeed import DeepSpeedEngine
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 from safetensors.torch import load_file
+from transformers import Trainer
 
 
-def contenders(trainer: Any) -> sharded.Contenders:
+def _as_a_recipe_saves(engine: DeepSpeedEngine) -> sharded.Contender:
+    """The recipes' own line, in a run folder. Its checkpoint is then moved to where the rig looks."""
+    world = distributed.start()
+    run = Path(world.on_main(tempfile.mkdtemp))
+    checkpoints = Checkpoints(run, Identity(total_steps=10**6), world, keep=1).__enter__()
+    engine.global_steps = 0
+    checkpoints.resume(engine)
+
+    def save(folder: Path) -> Callable[[], None]:
+        engine.global_steps += 1
+        checkpoints.save(engine.global_steps, state.snapshot(engine))
+
+        def finish() -> None:
+            checkpoints.wait()
+            world.on_main(lambda: (run / "last").rename(folder))
+
+        return finish
+
+    return save
+
+
+def contenders(trainer: Trainer) -> sharded.Contenders:
+    """Each saves the trained weights and Adam's state."""
     engine = trainer.model_wrapped
-    trained = [p for p in trainer.model.parameters() if p.requires_grad]
-    count = 4 * sum(zero.shape(p).numel() for p in trained)  # weights, masters and two moments
-    part = torch.zeros(count // dist.get_world_size(), device=engine.device)
-    whole, payload = part.repeat(dist.get_world_size()), bytes(4 * count)
+    own = zero.state_buffers(engine)  # this rank's masters and moments, as DeepSpeed holds them
+    ours = _as_a_recipe_saves(engine)
+    payload = bytes(sum(4 * 4 * zero.shape(p).numel() for p in trainer.model.parameters() if p.requires_grad))
+    group = dist.new_group(backend="gloo")
 
     def trainers(folder: Path) -> None:
         trainer.args.output_dir = str(folder)
@@ -32,6 +59,11 @@ def contenders(trainer: Any) -> sharded.Contenders:
     def deepspeeds(folder: Path) -> None:
         engine.save_checkpoint(str(folder), exclude_frozen_parameters=True)
 
+    def torchs(folder: Path) -> Callable[[], object]:
+        shards = {f"{dist.get_rank()}/{at}": tensor.detach() for at, tensor in enumerate(own)}
+        future: Any = dcp.async_save(shards, checkpoint_id=folder, process_group=group)
+        return future.result
+
     def write(folder: Path) -> None:
         if dist.get_rank() == 0:
             folder.mkdir(parents=True)
@@ -39,25 +71,30 @@ def contenders(trainer: Any) -> sharded.Contenders:
                 file.write(payload)
                 os.fsync(file)
 
-    return {
-        "zeroloop": lambda folder: tensors.snapshot(engine, folder, {}),
-        "Trainer's checkpoint": trainers,
-        "DeepSpeed, without frozen weights": deepspeeds,
-        "floor: bare all-gather": lambda _: dist.all_gather_single(whole, part),
-        "floor: bare write": write,
-    }
+    found: sharded.Contenders = {"zeroloop": ours, "torch's async_save": torchs}
+    if hasattr(trainer.model, "peft_config"):
+        found["Trainer's checkpoint"] = trainers
+        found["DeepSpeed, without frozen weights"] = deepspeeds
+    found["floor: bare local copy"] = lambda _: [tensor.detach().to("cpu", copy=True) for tensor in own]
+    found["floor: bare write"] = write
+    return found
 
 
-def check(trainer: Any, results: dict[str, Any]) -> None:
-    """Our adapter is Trainer's, and our optimizer file is the state that DeepSpeed's own getters give."""
+def check(trainer: Trainer, results: dict[str, Path]) -> None:
+    """Our adapter is Trainer's, and our optimizer's files hold the state that DeepSpeed's own getters give."""
     dist.barrier()
-    theirs = next(results["Trainer's checkpoint"].rglob("adapter_model.safetensors"))
-    torch.testing.assert_close(load_file(results["zeroloop"] / theirs.name), load_file(theirs), rtol=0, atol=0)
-    ours, engine = load_file(results["zeroloop"] / "optimizer.safetensors"), trainer.model_wrapped
-    for name, p in trainer.model.named_parameters():
-        if p.requires_grad and engine.zero_optimization_stage():
-            found = [safe_get_full_fp32_param(p), *(safe_get_full_optimizer_state(p, kind) for kind in zero.KINDS[1:])]
-            assert all(torch.equal(ours[f"{kind}/{name}"], x.cpu()) for kind, x in zip(zero.KINDS, found, strict=True))
+    if "Trainer's checkpoint" in results:
+        theirs = next(results["Trainer's checkpoint"].rglob(store.ADAPTER))
+        torch.testing.assert_close(load_file(results["zeroloop"] / store.ADAPTER), load_file(theirs), rtol=0, atol=0)
+    if not trainer.model_wrapped.zero_optimization_stage():  # where it has no getters
+        return
+    ours = store.open_tensors(results["zeroloop"], "optimizer*.safetensors")
+    for name, parameter in trainer.model.named_parameters():
+        if parameter.requires_grad:
+            expected = {key: safe_get_full_optimizer_state(parameter, key) for key in ("exp_avg", "exp_avg_sq")}
+            expected["master"] = safe_get_full_fp32_param(parameter)
+            for key, tensor in expected.items():
+                assert torch.equal(ours[f"{key}/{name}"].get_tensor(f"{key}/{name}"), tensor.cpu())
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from unittest.mock import patch
 from benchmarks.ranks import Job
 from engine import checkpoint, cli, state
 from engine.checkpoint import folder, store
-from engine.distributed import StopRequests
+from engine.distributed import StopRequests, stalls
 from recipes import lora_rerank
 
 import pytest
@@ -87,6 +87,7 @@ def phase(name, fault=die):
     return during_save(owner, function, nth, fault)
 
 
+@pytest.mark.slow
 def test_a_kill_in_any_phase_of_a_save_loses_nothing(base, tmp_path):
     names = ("gathered", "weights written", "sealed", "committed", "last moved away", "being pruned")
     for name in names:
@@ -102,7 +103,9 @@ def test_a_kill_in_any_phase_of_a_save_loses_nothing(base, tmp_path):
 
 @pytest.mark.parametrize("full", [False, True])
 def test_a_full_disk_ends_all_ranks_with_the_cause_and_deletes_nothing(base, full):
-    codes, output = fails(base | {"full": full}, functools.partial(phase, "weights written", no_space))
+    codes, output = fails(
+        base | {"full": full, "lora_rank": None}, functools.partial(phase, "weights written", no_space)
+    )
     assert codes == [1, 1] and output.count("No space left on device while writing") == 1 and "Traceback" not in output
     assert store.verify(base["out"] / "checkpoint-1") and not list(base["out"].glob("*checkpoint-2"))
 
@@ -135,10 +138,10 @@ def slow_rank_and_slow_disk(out):
             assert not (out / "checkpoint-1").exists()  # nothing is published before this rank's state is in
         return snapshot(engine)
 
-    def held(path, content):
+    def held(path, content, **options):
         if path.parent.name.endswith("checkpoint-1"):  # training goes on meanwhile, or this would never end
             seen.append(rig.wait_for(lambda: len(rig.history(path.parents[1])) > 2, 20))
-        write(path, content)
+        write(path, content, **options)
 
     with patch.object(state, "snapshot", late), patch.object(store, "write_tensors", held):
         yield seen
@@ -283,3 +286,35 @@ def test_inspect_flags_anyones_bad_adapter(adapter, tmp_path, capsys):
         f"{kind}: 1 of the tensors, such as {key}" in output
         for kind, key in (("empty", a), ("not finite", b), ("never trained", c))
     )
+
+
+@contextlib.contextmanager
+def rank_1_is_stuck():
+    with (
+        patch.object(stalls, "REPORT_SECONDS", 1),
+        rig.after_step(2, lambda checkpoints: (checkpoints.wait(), time.sleep(600 * checkpoints.world.rank))),
+    ):
+        yield
+
+
+@pytest.mark.slow
+def test_a_stuck_rank_is_named_and_the_job_ends_with_its_last_checkpoint_whole(base):
+    codes, output = fails(base | {"stall_minutes": 0.2}, rank_1_is_stuck)
+    assert codes == [1, 1] and output.count("rank 1 is stuck") == 1
+    assert store.verify(base["out"] / "last")["step"] == 1
+
+
+def rank_1_runs_out_of_memory():
+    loss = lora_rerank.loss
+
+    def failing(*args):
+        if os.environ["RANK"] == "1":
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return loss(*args)
+
+    return patch.object(lora_rerank, "loss", failing)
+
+
+def test_out_of_memory_on_several_ranks_gives_the_flag_and_its_value(base):
+    codes, output = fails(base | {"micro_tokens": 200}, rank_1_runs_out_of_memory)
+    assert codes == [1, 1] and output.count("run the same command with --micro-tokens 100") == 1

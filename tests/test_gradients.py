@@ -1,10 +1,14 @@
 """The real recipe's gradient is the reference's, on any layout and on every fast path."""
 
 import contextlib
+import functools
 from unittest.mock import patch
 
-from engine import optim
+from engine import optim, state, zero
+from engine.config import Options
+from engine.config.ds_config import deepspeed_config
 from engine.rerank import scorers
+from recipes import lora_rerank
 
 import deepspeed
 import pytest
@@ -142,3 +146,66 @@ def _long_scores_around_initialize(folder, stage):
 @pytest.mark.parametrize("stage", [0, 3])
 def test_initialize_leaves_bf16_outputs_and_rotary_buffers_alone(model, stage):
     assert rig.on_ranks(2, _long_scores_around_initialize, model("llama"), stage) == [(True, {"torch.float32"})] * 2
+
+
+@contextlib.contextmanager
+def out_of_memory_once(where):
+    """In the third micro-batch, half-way through the layers."""
+    calls, build = [], lora_rerank.build_model
+
+    def fail(*_):
+        calls.append(1)
+        if len(calls) == 3:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def in_backward(module, inputs, output):
+        output.register_hook(fail)
+
+    def built(*args):
+        module = build(*args)
+        middle = next(child for name, child in module.named_modules() if name.endswith("layer.0.output"))
+        middle.register_forward_hook(fail if where == "forward" else in_backward)
+        return module
+
+    with patch.object(lora_rerank, "build_model", built):
+        yield
+
+
+def test_on_one_rank_a_step_that_runs_out_of_memory_is_taken_again_with_the_same_gradient(check):
+    layouts = [(0, False), (1, False), (2, False), (3, False), (1, True), (2, True), (3, True)]
+    cases = [
+        (
+            "bert",
+            {
+                "zero": stage,
+                "offload": offload,
+                "micro_tokens": 70,
+                "patches": functools.partial(out_of_memory_once, where),
+            },
+        )
+        for stage, offload in layouts
+        for where in ("forward", "backward")
+    ]
+    assert all("going on with --micro-tokens 35" in outcome.output for outcome in check(1, cases))
+
+
+def _summed_gradient(stage, offload):
+    """Of 1 and then 64 times 1/256, each of which alone is lost when it is added to 1 in bf16."""
+    cfg = Options(zero=stage, offload=offload, precision="bf16", clip=0)
+    model = torch.nn.Linear(8, 1, bias=False, dtype=torch.bfloat16)
+    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.0, 0.9))
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=deepspeed_config(cfg, model))[0]
+    zero.adopt(engine)
+    for sizes in ([3, 3], [1, *[1 / 256] * 64]):
+        for size in sizes:
+            engine.backward(engine(torch.full((1, 8), size, dtype=torch.bfloat16)).sum(), scale_wrt_gas=False)
+        engine.step()
+    return state.gather(zero.live_state(engine)).get("exp_avg/weight", torch.zeros(1)).unique().tolist()
+
+
+def _summed_gradients():
+    return [_summed_gradient(stage, offload) for stage in range(4) for offload in {False, stage > 0}]
+
+
+def test_many_micro_batches_are_summed_in_fp32():
+    assert rig.on_ranks(2, _summed_gradients)[0] == [[1.25]] * 7

@@ -7,7 +7,9 @@ import shutil
 from pathlib import Path
 from unittest.mock import patch
 
-from engine import batches, cli, state
+from engine import batches, cli, files, state
+from engine.config import flags
+from recipes import lora_rerank
 
 import deepspeed
 import pytest
@@ -64,7 +66,9 @@ def small_buckets():
 def test_bit_identical_in_every_precision_with_offload_and_in_shards(base, model, tmp_path):
     cases = [{"zero": stage, "precision": "bf16"} for stage in range(4)] + [{"zero": 0}, {"zero": 2, "offload": True}]
     cases += [{"zero": 2, "precision": "fp16", "patches": fp16_allowed, "max_steps": 8, "stop_at": 5}]
-    cases += [{"zero": 3, "offload": True, "full": True, "model": model("llama"), "patches": small_buckets}]
+    cases += [
+        {"zero": 3, "offload": True, "full": True, "lora_rank": None, "model": model("llama"), "patches": small_buckets}
+    ]
     many = []
     for at, case in enumerate(cases):
         options = base | {"dropout": 0.1, "stop_at": 2} | case
@@ -194,3 +198,48 @@ def test_damaged_side_files_do_not_stop_a_resume(base, tmp_path, capsys):
     (resumed,) = rig.launch(1, {"out": out})
     assert "metrics.jsonl:4 is damaged" in resumed.output
     rig.assert_same_run(out, whole.out)
+
+
+def test_a_finished_run_takes_more_steps_and_an_unfinished_one_does_not(base):
+    _, early, _, shorter, longer, by_epochs = rig.launch(
+        1,
+        base | {"stop_at": 2},
+        base | {"max_steps": 6},
+        base,
+        base | {"max_steps": 3},
+        base | {"max_steps": 6},
+        {"out": base["out"], "epochs": 3},
+        ok=False,
+    )
+    assert "--max-steps was 4, is 6" in early.error and "--max-steps was 4, is 3" in shorter.error
+    assert "lengthened to 6 steps" in longer.output and "lengthened to 9 steps" in by_epochs.output
+    rates = [row["lr"] / 0.01 for row in rig.history(base["out"])]
+    assert rates == pytest.approx([1, 1, 2 / 3, 1 / 3, 2 / 5, 1 / 5, 3 / 8, 2 / 8, 1 / 8])
+
+
+def test_jobs_that_are_shorter_than_an_evaluation_still_advance(base, rows, tmp_path):
+    base |= {"dev": rows[1], "eval_every": 1, "max_steps": 3}
+    whole, *jobs = rig.launch(1, base | {"out": tmp_path / "whole"}, *[base | {"max_minutes": 1e-6}] * 3, ok=False)
+    assert [job.error for job in jobs] == [*(f"stopped by --max-minutes, with step {at} saved" for at in (1, 2)), None]
+    rig.assert_same_run(base["out"], whole.out)
+
+
+@contextlib.contextmanager
+def hashed_files():
+    seen, digest = [], files.file_digest
+
+    def noting(path):
+        if "run" in path.parts and path.suffix == ".safetensors":
+            seen.append(path.stat().st_ino)
+        return digest(path)
+
+    with patch.object(files, "file_digest", noting):
+        yield seen
+
+
+def test_a_resume_hashes_each_file_once_and_plans_its_memory_again(base, rows):
+    base |= {"dev": rows[1], "keep": 0}
+    rig.launch(1, base | {"stop_at": 2, "zero": 2})
+    assert flags.parse(lora_rerank.Config, ["--out", str(base["out"])]).planned == ("micro_tokens", "grad_checkpoint")
+    (resumed,) = rig.launch(1, base | {"patches": hashed_files})
+    assert "ZeRO-2" in resumed.output and len(resumed.seen) == len(set(resumed.seen)) >= 6

@@ -50,6 +50,10 @@ def parse(line, recipe=lora_rerank):
     ("line", "message"),
     [
         ("--learning-rat 1", "unknown flag --learning-rat"),
+        ("--learning-rate 1", "here that is --lr"),
+        ("--learning_rate=1", "here that is --lr"),
+        ("--full --lora-rank 8", "--lora-rank"),
+        ("stray", "stray follows no flag"),
         ("--lora-rnak 1", "did you mean --lora-rank?"),
         ("--lr fast", "--lr"),
         ("--batch-size 1.5", "--batch-size takes a value of the form INT"),
@@ -186,3 +190,26 @@ def test_bad_rows_are_reported_once_before_the_model_loads(tmp_path):
         log.read_text()
         == f"error: {data}:3: a positive must be text, not [1]\nmend these rows, or use --skip-bad-rows\n"
     )
+
+
+@pytest.mark.parametrize(
+    ("entries", "precision"),
+    [
+        ({"bf16": {"enabled": False}}, "fp32"),
+        ({"fp16": {"enabled": False}}, "fp32"),
+        ({"bf16": {"enabled": False}, "fp16": {"enabled": "auto"}}, "fp32"),
+        ({"bf16": {"enabled": "auto"}, "fp16": {"enabled": False}}, "auto"),
+        ({"bf16": {"enabled": True}}, "bf16"),
+        ({"bf16": {"enabled": False}, "fp16": {"enabled": True}}, "fp16"),
+        ({}, "auto"),
+    ],
+)
+def test_a_deepspeed_files_precision(entries, precision, tmp_path):
+    (tmp_path / "ds.json").write_text(json.dumps(entries))
+    assert parse(f"--ds-config {tmp_path / 'ds.json'}").precision == precision
+
+
+def test_sharding_within_a_host_alone_is_refused(tmp_path):
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 8}}')
+    with pytest.raises(UserError, match="zero_hpz_partition_size is not supported"):
+        parse(f"--ds-config {tmp_path / 'ds.json'}")

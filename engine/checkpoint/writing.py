@@ -104,7 +104,8 @@ def _write_round(
         entries = {}
         with store.writing(path):
             for name, content in _files(contents, tensors, ending).items():
-                store.write_tensors(stage / name, content)
+                # A model's own buffers may be infinite. What has trained is checked in the optimizer's file.
+                store.write_tensors(stage / name, content, must_be_finite=not name.startswith("model"))
                 files.sync(stage / name)
                 entries[name] = store.entry(stage / name)
         return entries

@@ -1,0 +1,36 @@
+"""Which evaluation is the best."""
+
+import math
+
+from engine.checkpoint.run import minimised
+from engine.checkpoint.standing import Standing
+from engine.log import HigherIsBetter, LowerIsBetter
+
+import pytest
+
+
+def best_of(values, direction="auto", standing=None):
+    standing = standing or Standing()
+    for step, value in enumerate(values, standing.step + 1):
+        standing.advance_to(step)
+        standing.record({"dev/nll": value}, None, direction)
+    return standing
+
+
+@pytest.mark.parametrize(
+    ("kind", "direction", "step"),
+    [(LowerIsBetter, "auto", 3), (HigherIsBetter, "auto", 2), (float, "min", 3), (LowerIsBetter, "max", 2)],
+)
+def test_the_direction_is_the_flags_or_else_the_reporters(kind, direction, step):
+    assert best_of(map(kind, [math.nan, 3, 1, 1, math.nan]), direction).best["step"] == step
+
+
+def test_a_stored_direction_holds_until_another_is_stated():
+    stored = best_of([1, 3], "max")
+    assert best_of([2], standing=stored).best["step"] == 2
+    assert best_of([LowerIsBetter(5)], standing=stored).best["step"] == 4 and stored.former_best == [2]
+
+
+def test_the_released_run_minimises_the_usual_names():
+    assert all(minimised(f"dev/{name}") for name in ("nll", "PPL", "wer", "bpb", "val_loss"))
+    assert not any(minimised(f"dev/{name}") for name in ("answer_f1", "power", "AP"))
