@@ -203,7 +203,9 @@ def _token_rows(model: PreTrainedModel, tokens: Sequence[int], saved: list[str])
 def _check_given_adapter(model: PreTrainedModel, config: peft.PeftConfig, whole: Sequence[str]) -> None:
     if config.is_prompt_learning:
         raise UserError("this recipe takes no prompt adapter")
-    held = config.modules_to_save or ()
+    held = list(config.modules_to_save or ())
+    if config.task_type == "SEQ_CLS":  # PEFT saves these whether or not the config names them
+        held += ["classifier", "score"]
     for name, _ in model.named_parameters():
         if matches(name, whole) and not matches(name, held):
             raise UserError(f"the adapter of --init-from does not hold {name}, so that can't train fully")
