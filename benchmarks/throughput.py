@@ -26,9 +26,12 @@ from engine.packing import Packer
 from engine.rerank import export, templates
 from engine.rerank.groups import Group, Item
 from engine.rerank.inputs import InputBuilder
-from engine.sft import chat
+from engine.sft.encoder import tokenise
+from engine.sft.format import ChatFormat
+from engine.sft.options import Chat
 from recipes import lora_rerank
 
+import numpy as np
 import torch
 import tyro
 from torch import Tensor, nn
@@ -258,11 +261,12 @@ def with_pictures(cfg: Config, scratch: Path) -> list[Row]:
     return [row | more for row in table(best, len(pairs), "pairs", tokens).values()]
 
 
-def _tokenised(renderer: chat.Renderer, row: Row) -> dict[str, list[int]]:
+def _tokenised(chat: ChatFormat, row: Row) -> dict[str, list[int]]:
     messages = [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}]
-    ids, taught = renderer.conversation(messages, None)
-    labels = [token if is_taught else -100 for token, is_taught in zip(ids, taught, strict=True)]
-    return {"input_ids": ids, "labels": labels}
+    (transcript,) = chat.transcripts({"messages": messages, "tools": None, "first": 0})
+    tokens = tokenise(chat.tokenizer, transcript)
+    is_taught = tokens.messages >= 0
+    return {"input_ids": tokens.ids.tolist(), "labels": np.where(is_taught, tokens.ids, -100).tolist()}
 
 
 def fine_tuning(cfg: Config, scratch: Path) -> list[Row]:
@@ -271,8 +275,8 @@ def fine_tuning(cfg: Config, scratch: Path) -> list[Row]:
     rows = sets.json_lines(cfg.data / "gsm8k/train_first3000.jsonl")[: 3 * batch_size * cfg.scale]
     train = common.write_rows(scratch / "rows", rows)
     source, _ = describe(SMOLLM)
-    renderer = chat.Renderer(source.tokenizer, None)
-    examples = [_tokenised(renderer, row) for row in rows]
+    chat = ChatFormat(source.tokenizer, Chat())
+    examples = [_tokenised(chat, row) for row in rows]
 
     argv = ("--model", SMOLLM, "--train", train, "--batch-size", batch_size)
     trl = partial(peers.sft, SMOLLM, examples, batch_size, lr=LR)

@@ -153,11 +153,14 @@ def main(cfg: Config) -> Path:
     earlier = world.on_main(lambda: kinds.Earlier(cfg, source.width))
 
     plan = schedule.plan(len(data.train), vars(cfg))
-    fixed = {"data": data.train, "base model": source, "input format": encoder, "set of earlier prompts": earlier}
-    identity = identify(cfg, plan, fixed, data.dev, recipe=__file__)
-    side_files = [encoder.save, earlier.save]
-    if cfg.full:
-        side_files.insert(0, source.copy_tokenizer)
+    identity = identify(
+        cfg,
+        plan,
+        {"data": data.train, "base model": source, "input format": encoder, "set of earlier prompts": earlier},
+        data.dev,
+        recipe=__file__,
+    )
+    side_files = (source.copy_tokenizer, encoder.save) if cfg.full else (encoder.save, earlier.save)
     with Checkpoints(run_path(cfg), identity, world, cfg.keep, side_files) as checkpoints:
         adapter = lora.starting_adapter_of(cfg.init_from, checkpoints.newest, world)
         model = build_model(cfg, source, encoder, earlier, adapter)
