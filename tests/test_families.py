@@ -186,7 +186,9 @@ NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_
 
 
 def test_qlora_equals_stock_peft_on_the_same_base_and_resumes(tmp_path):
-    cases = [("llama", "sft", "nf4", 1), ("qwen3", "rerank", "nf4", 2), ("llama", "sft", "int8", 2)]
+    # An 8-bit layer picks outliers by the batch, and the reference takes a row at a time. This base has none.
+    families.save("mistral", tmp_path / "mistral", initializer_range=0.05)
+    cases = [("llama", "sft", "nf4", 1), ("qwen3", "rerank", "nf4", 2), ("mistral", "sft", "int8", 2)]
     cases += [("bert", "rerank", "nf4", 1)]
     many = [options(kind, task, tmp_path, quantize=bits, zero=stage, lr=0.05) for kind, task, bits, stage in cases]
     longer = {"max_steps": 4, "batch_size": 2, "precision": "bf16", "zero": 2, "grad_checkpoint": True}
@@ -199,8 +201,7 @@ def test_qlora_equals_stock_peft_on_the_same_base_and_resumes(tmp_path):
     for case, outcome in zip(many, outcomes, strict=False):
         spared = {"llm_int8_skip_modules": ["lm_head", "classifier", "bert.pooler"]}
         bits = T.BitsAndBytesConfig(**spared, **NF4 if case["quantize"] == "nf4" else {"load_in_8bit": True})
-        # An 8-bit layer rounds by the batch, and the reference takes one row at a time.
-        assert_as_stock(case, outcome, 1e-4 if case["quantize"] == "nf4" else 0.03, quantization_config=bits)
+        assert_as_stock(case, outcome, 1e-4 if case["quantize"] == "nf4" else 2e-3, quantization_config=bits)
     for at in (len(many), len(many) + 3):
         unbroken, stopped, resumed = outcomes[at : at + 3]
         assert not unbroken.error and stopped.error and "resuming at step 2" in resumed.output, unbroken.error

@@ -8,7 +8,7 @@ from typing import Any
 
 from engine import log
 from engine.distributed import World, alone
-from engine.packing import attention, norms, tail, trial
+from engine.packing import attention, norms, rotary, tail, trial
 from engine.packing.families import Family, family_of, first_position
 from engine.packing.transfer import to_device
 
@@ -234,6 +234,7 @@ class Packer:
         for module in backbone.modules():
             undo.callback(setattr, module, "__class__", type(module))
         norms.fuse_norms(backbone, self.device)
+        rotary.fuse_rotations(backbone, self.device)
 
     def _compare(self, model: PreTrainedModel, family: Family, rows: list[Tokens], expected: Tensor) -> str | None:
         inputs, read = self._packed(rows, family)
