@@ -255,5 +255,7 @@ def test_another_encoding_is_named_and_never_guessed():
         labelled("windows-1252.csv")
     assert "--skip-bad-rows" not in str(refusal.value)
     assert labelled("windows-1252.csv", encoding="cp1252")[0]["texts"] == ["un café très bon"]
+    with pytest.raises(UserError, match="superscript.csv is UTF-8, which --encoding cp1252 would garble"):
+        labelled("superscript.csv", encoding="cp1252")
     with pytest.raises(UserError, match="--encoding ansi is unknown"):
         Reading(encoding="ansi")

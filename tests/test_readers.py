@@ -10,11 +10,11 @@ from pathlib import Path
 from engine import distributed
 from engine.data import containers
 from engine.errors import UserError
-from engine.rerank import groups
+from engine.rerank import formats, groups, reading
 
 import pytest
 import tiny
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 EXPECTED = [("café?", ["yes, it is", 'a "quoted" one'], [2.5, 0]), ("q 2", ["line one; two", "12"], [1, 0])]
@@ -170,6 +170,7 @@ def test_anything_is_read_or_refused_by_name(content):
         ("Search query,Passage text,Judgement\na b,c d,Good\n", ":2: no candidates among the fields ['search"),
         ("what is it,it is a thing,Good\n", ":1: can't tell what the columns"),
         ("My export\na b,c d,1\na b,e f,0\n", "delete a title"),
+        ("My export,,\na b,c d,1\na b,e f,0\n", ":1: 'My export' stands alone: delete a title"),
         ("query,document,label\nq,d,5e9\n", "a label is over 1,000,000"),
         ("query,label,label\nq,1,1\n", "the column label appears twice"),
         ('{"query": "q", "pos": ["a"], "pos": ["b"]}\n{"query": "q", "pos": ["a"]}', ":1: the key 'pos' appears twice"),
@@ -186,6 +187,21 @@ def test_refusals_name_the_line_and_the_cause(content, message, tmp_path):
     with pytest.raises(UserError) as refusal:
         read(tmp_path / "data")
     assert message in str(refusal.value)
+
+
+odd_texts = st.sampled_from(["a b", "c", "é d ", "d1", "d2", "", " ", "a\r\nb", '["a"]', 7, None, {"text": "a"}])
+
+
+@given(odd_texts, st.lists(odd_texts, max_size=2) | odd_texts, st.lists(odd_texts, max_size=2))
+@example("q", ["a b", "d1"], [" é", '["a"]'])
+@example("q", ["d1"], ["d2"])
+@example("q", ["a"], ["a"])
+@example("q", ["a"], ["b\r\n"])
+def test_the_short_cut_gives_what_the_long_way_gives(query, pos, neg):
+    record = {"query": query, "pos": pos, "neg": neg}
+    short = reading._plain_row(record)
+    assert short is None or short == reading._checked(formats.draft(record))
+    assert short or pos != ["a b", "d1"] or neg != [" é", '["a"]']
 
 
 def test_a_row_over_the_limit_is_refused(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """A file as a stream of records. Its container (JSON, a table, Parquet…) is recognised by its content."""
 
+import codecs
 import csv
 import io
 import json
@@ -67,6 +68,8 @@ def _text_records(path: Path, suffix: str, hints: Hints) -> Iterator[Record]:
     encoding = hints.encoding
     with _opened(path, encoding) as file:
         head = file.read(_MEGABYTE).lstrip("\ufeff").lstrip()
+        if not file.encoding.startswith("utf") and _is_utf8_beyond_ascii(head.encode(file.encoding, "surrogateescape")):
+            raise UserError(f"{path} is UTF-8, which --encoding {encoding} would garble: save all the files as UTF-8")
     if not head:
         return
     for beginning, problem in _WRONG_BEGINNINGS.items():
@@ -86,6 +89,13 @@ def _text_records(path: Path, suffix: str, hints: Hints) -> Iterator[Record]:
     else:
         csv.field_size_limit(MAX_ROW)
         yield from tables.records(path, lambda: _lines(path, encoding), names, suffix)
+
+
+def _is_utf8_beyond_ascii(beginning: bytes) -> bool:
+    try:
+        return not codecs.getincrementaldecoder("utf-8")().decode(beginning).isascii()
+    except UnicodeDecodeError:
+        return False
 
 
 class _FileWithProgress(io.FileIO):

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from engine.config import Reading
 
 SHOWN = 20  # bad rows that one message lists
+_WRITTEN_TOGETHER = 100
 Take = Callable[[Any, str], Any]  # is given a record and its place, which is FILE:LINE
 _SCHEMA = """
     PRAGMA page_size = 32768; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
@@ -97,13 +98,15 @@ class Builder:
         self.facts: dict[str, Any] = {"formats": [], "warnings": {}}  # whatever a format wants to find again
         self.prose = False  # whether a .txt file with no header holds one text a line
         self.problems: list[str] = []
-        self.may_skip = True  # whether --skip-bad-rows is fair advice for the problems
+        self.has_good_rows = False
+        self.is_misread = False
         self.mapped: set[str] = set()  # the entries of --columns that some file has had
         self.positions: dict[str, int] = {}  # for a source and each of its files, its position among the sources
         self.hash = hashlib.sha256()
         self.tags = array("B")
         self.keys = array("q")
         self.files = array("i")
+        self._unwritten: list[tuple[bytes, str]] = []
 
     def watch(self, path: str | Path) -> None:
         """Have the index made again when this file, folder or glob changes."""
@@ -142,6 +145,7 @@ class Builder:
                         raise result
                     if convert:
                         take(result, place)
+                    self.has_good_rows |= not kind
                 except BadRow as problem:
                     self.reject(place, problem)
             if not converter.count:
@@ -154,8 +158,7 @@ class Builder:
             self.db.execute("INSERT INTO skipped VALUES (?)", (message,))
             return
         self.problems.append(message)
-        if isinstance(problem, Misread):
-            self.may_skip = False
+        self.is_misread |= isinstance(problem, Misread)
         if len(self.problems) == SHOWN:
             self.fail()
 
@@ -164,7 +167,7 @@ class Builder:
         if not self.problems:
             return
         message = "\n  ".join(self.problems)
-        if self.may_skip:
+        if self.has_good_rows and not self.is_misread:
             more = " and perhaps more" if len(self.problems) == SHOWN else ""
             message += f"\nmend these rows{more}, or use --skip-bad-rows"
         raise UserError(message)
@@ -187,10 +190,17 @@ class Builder:
         """
         body = encode(row)
         self.keys.frombytes(hashlib.blake2b(body if key is None else encode(key), digest_size=8).digest())
-        self.db.execute("INSERT INTO rows VALUES (?, ?)", (body, place))
         self.hash.update(body if fingerprinted is None else encode(fingerprinted))
         self.tags.append(tags)
         self.files.append(self.positions.get(place.rpartition(":")[0], 0))
+        self._unwritten.append((body, place))
+        if len(self._unwritten) == _WRITTEN_TOGETHER:
+            self.flush()
+
+    def flush(self) -> None:
+        """Write the rows that have been added."""
+        self.db.executemany("INSERT INTO rows VALUES (?, ?)", self._unwritten)
+        self._unwritten.clear()
 
 
 class Rows(Sequence[Any]):
@@ -283,6 +293,7 @@ def _finish(builder: Builder, names: str) -> None:
         if entry not in builder.mapped and builder.split != "dev":  # a dev set may have our names already
             raise UserError(f"--columns {entry}: {names} has no field {entry.partition('=')[2]!r}")
     builder.fail()
+    builder.flush()
     if not builder.tags:
         skipped = builder.db.execute("SELECT * FROM skipped").fetchone()
         raise UserError(f"{names}: no rows" + (f" are left; the first: {skipped[0]}" if skipped else ""))

@@ -132,6 +132,12 @@ def known_header(rows: list[Record], names: Collection[str]) -> int | None:
     return None
 
 
+def _begins_with_title(head: list[Record], names: Collection[str]) -> bool:
+    first, *others = _cells(head)
+    is_alone = bool(first) and not "".join(first[1:]).strip() and not _count_known(first, names)
+    return is_alone and sum(bool("".join(cells[1:]).strip()) for cells in others) > len(others) / 2
+
+
 def _has_unknown_header(head: list[Record], names: Collection[str]) -> bool:
     """Whether the first row is so unlike the others that it must name the columns."""
     first, *others = _cells(head)
@@ -163,7 +169,10 @@ def named(path: Path, rows: Iterator[Record], names: Collection[str], how_split:
     if not head:
         return
     header_at = known_header(head, names)
-    if header_at is None and _has_unknown_header(head, names):
+    if header_at is None and _begins_with_title(head, names):
+        number, cells = head.pop(0)
+        yield number, BadRow(f"{shown(cells[0])} stands alone: delete a title, or add a header below it")
+    elif header_at is None and _has_unknown_header(head, names):
         header_at = 0
     if header_at is None:
         header_cells = []
@@ -180,14 +189,13 @@ def named(path: Path, rows: Iterator[Record], names: Collection[str], how_split:
     for name, count in Counter(header).items():
         if name and count > 1:
             raise UserError(f"{path}: the column {name} appears twice")
-    for at, (number, cells) in enumerate(itertools.chain(head, rows)):
+    for number, cells in itertools.chain(head, rows):
         if isinstance(cells, _Unclosed):
             raise UserError(f"{path}:{number}: {cells}")
         if isinstance(cells, BadRow):
             yield number, cells
         elif len(cells) < fewest or "".join(cells[width:]).strip():
-            advice = "" if at or header else ": delete a title, or add a header below it"
-            yield number, BadRow(f"{len(cells)} cells, where the table has {width}{how_split}{advice}")
+            yield number, BadRow(f"{len(cells)} cells, where the table has {width}{how_split}")
         elif not header:
             yield number, cells[:width]
         elif cells != header_cells:  # files that were joined repeat their header

@@ -61,10 +61,11 @@ def _picture(value: Any, what: str) -> str:
 
 def candidate(value: Any, what: str, may_be_empty: bool = False) -> Entry:
     """A document in a row's list, where an object with only an id refers to the corpus."""
-    if isinstance(value, dict) and value.keys() <= {*ID, *DOCUMENT_ID, *LABEL}:
-        key = first_key(value, (*ID, *DOCUMENT_ID))
-        if key:
-            return by_id(value[key], f"the id of {what}")
+    if not isinstance(value, dict):
+        return Entry(as_text(value, what, may_be_empty))
+    key = first_key(value, (*ID, *DOCUMENT_ID))
+    if key and value.keys() <= {*ID, *DOCUMENT_ID, *LABEL}:
+        return by_id(value[key], f"the id of {what}")
     return entry(value, what, may_be_empty)
 
 

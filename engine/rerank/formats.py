@@ -1,5 +1,6 @@
 """Other tools' reranking records, recognised by their fields and turned into one kind of draft."""
 
+import functools
 import os
 import re
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from engine.data.values import BadRow, ClassNumber, as_list, as_number, as_text,
 from engine.rerank import entries
 from engine.rerank.entries import DOCUMENT, DOCUMENT_ID, ID, IMAGE, LABEL, QUERY, QUERY_ID, Entry, entry
 
+NATIVE = "native or FlagEmbedding rows"
 DOCUMENTS = ("docs", "documents", "passages", "hits")
 POSITIVE = ("pos", "positive", "positives", "positive_passages")
 NEGATIVE = ("neg", "negative", "negatives", "negative_passages", "rejected_response")
@@ -44,31 +46,52 @@ class Draft:
     teacher_is_aside: bool = False  # whether its scores count towards the fingerprint only under a loss that uses them
 
 
+@dataclass(frozen=True)
+class _Keys:
+    """Which of a record's fields play which part."""
+
+    has_ids: bool
+    positive: str | None
+    negatives: tuple[str, ...]
+    has_sides: bool  # whether it sets positives apart from negatives
+    documents: str | None
+    document: str | None
+    instruction: str | None
+
+
+@functools.lru_cache(1024)  # a file has few sets of fields, and many rows
+def _keys(names: tuple[str, ...]) -> _Keys:
+    return _Keys(
+        has_ids=bool(first_key(names, POSITIVE_IDS)),
+        positive=first_key(names, (*POSITIVE, *DOCUMENT)),
+        negatives=tuple(name for name in names if name in NEGATIVE or _NUMBERED_NEGATIVE.fullmatch(name)),
+        has_sides=bool(first_key(names, (*POSITIVE, *NEGATIVE, "negative_1"))),
+        documents=first_key(names, DOCUMENTS),
+        document=first_key(names, DOCUMENT),
+        instruction=first_key(names, ("instruction", "prompt")),
+    )
+
+
 def draft(record: dict[str, Any], needs_label: bool = True) -> Draft:
     """Any record that carries a query's candidates, inline or by id."""
     if "positive_messages" in record or "negative_messages" in record:
         return _swift(record)
-    found = _by_layout(record, needs_label)
-    key = first_key(record, ("instruction", "prompt"))
-    if key and record[key]:
-        found.instruction = as_text(record[key], "the instruction", True)
+    keys = _keys(tuple(record))
+    if keys.has_ids:
+        found = _listed_ids(record)
+    elif keys.has_sides:
+        found = _listed(record, keys.positive, keys.negatives)
+    elif keys.documents:
+        found = _labelled_list(record, keys.documents)
+    elif keys.document and _is_mined_list(record, keys.document):
+        found = _labelled_list(record, keys.document)
+    elif keys.document or first_key(record, IMAGE):
+        found = _pair(record, keys.document, needs_label)
+    else:
+        raise BadRow(f"no candidates among the fields {shown(list(record))}: name them with --columns pos=FIELD …")
+    if keys.instruction and record[keys.instruction]:
+        found.instruction = as_text(record[keys.instruction], "the instruction", True)
     return found
-
-
-def _by_layout(record: dict[str, Any], needs_label: bool) -> Draft:
-    if first_key(record, POSITIVE_IDS):
-        return _listed_ids(record)
-    positive_key = first_key(record, POSITIVE)
-    if first_key(record, NEGATIVE) or "negative_1" in record or positive_key:
-        return _listed(record, positive_key or first_key(record, DOCUMENT))
-    if list_key := first_key(record, DOCUMENTS):
-        return _labelled_list(record, list_key)
-    document_key = first_key(record, DOCUMENT)
-    if document_key and _is_mined_list(record, document_key):
-        return _labelled_list(record, document_key)
-    if document_key or first_key(record, IMAGE):
-        return _pair(record, document_key, needs_label)
-    raise BadRow(f"no candidates among the fields {shown(list(record))}: name them with --columns pos=FIELD …")
 
 
 def _grade(value: Any, what: str) -> float:
@@ -112,14 +135,17 @@ def _sides(record: dict[str, Any], name: str, pos: list[Entry], neg: list[Entry]
     """A row that lists its positives and its negatives."""
     if not pos and not neg:
         raise BadRow("the row has no candidates")
-    grades = _numbers(record, "pos_labels", len(pos), "pos") or [1.0] * len(pos)
+    grades = _numbers(record, "pos_labels", len(pos), "pos")
     if grades and min(grades) <= 0:
         raise BadRow("pos_labels must be above 0")
-    teacher = _numbers(record, "pos_scores", len(pos), "pos") or []
-    teacher += _numbers(record, "neg_scores", len(neg), "neg") or []
+    teacher = []
+    if "pos_scores" in record or "neg_scores" in record:
+        teacher += _numbers(record, "pos_scores", len(pos), "pos") or []
+        teacher += _numbers(record, "neg_scores", len(neg), "neg") or []
     if teacher and len(teacher) != len(pos) + len(neg):
         raise BadRow("pos_scores and neg_scores must come together")
-    return Draft(name, entries.query(record), pos + neg, grades + [0.0] * len(neg), teacher or None)
+    labels = (grades or [1.0] * len(pos)) + [0.0] * len(neg)
+    return Draft(name, entries.query(record), pos + neg, labels, teacher or None)
 
 
 def _candidates(record: dict[str, Any], key: str, what: str) -> list[Entry]:
@@ -141,10 +167,11 @@ def _listed_ids(record: dict[str, Any]) -> Draft:
     return found
 
 
-def _listed(record: dict[str, Any], pos_key: str | None) -> Draft:
-    neg_keys = [key for key in record if key in NEGATIVE or _NUMBERED_NEGATIVE.fullmatch(key)]
+def _listed(record: dict[str, Any], pos_key: str | None, neg_keys: tuple[str, ...]) -> Draft:
     pos = _candidates(record, pos_key, "a positive") if pos_key else []
-    neg = [doc for key in neg_keys for doc in _candidates(record, key, "a negative")]
+    neg = []
+    for key in neg_keys:
+        neg += _candidates(record, key, "a negative")
     if pos_key and not neg_keys:  # labels beside them say whether they are positives at all
         if len(pos) == 1 and is_number(record.get(first_key(record, LABEL) or "")):
             return _pair(record, pos_key, needs_label=True)
@@ -158,7 +185,7 @@ def _listed(record: dict[str, Any], pos_key: str | None) -> Draft:
         if all(isinstance(passage, dict) and is_number(passage.get("score")) for passage in passages):
             _add_teacher_aside(found, _own_numbers(passages, ("score",)))
     else:
-        found = _sides(record, "FlagEmbedding" if "prompt" in record else "native or FlagEmbedding rows", pos, neg)
+        found = _sides(record, "FlagEmbedding" if "prompt" in record else NATIVE, pos, neg)
         if pos_key in DOCUMENT and "scores" in record:  # the miner keeps the data's own name for the positive
             _add_teacher_aside(found, _numbers(record, "scores", len(found.docs), "the row"))
     if pos_key == "pos" and ((pos and pos[0].text == record["pos"]) or (neg and neg[0].text == record.get("neg"))):

@@ -31,7 +31,7 @@ NOTHING_TO_RANK = (
 class Lookup(Settings):
     """The files that rows refer to."""
 
-    corpus: tuple[str, ...] = flag((), "Documents by id, for qrels, runs, and candidates given as ids.", path=True)
+    corpus: tuple[str, ...] = flag((), "Documents by id, for qrels, runs, Tevatron ids and M-BEIR.", path=True)
     queries: tuple[str, ...] = flag((), "Queries by id, for qrels and runs.", path=True)
     run: tuple[str, ...] = flag((), "TREC runs whose documents are the candidates for qrels.", path=True)
     instructions: str | None = flag(None, "M-BEIR's table of instructions.", path=True)

@@ -27,7 +27,7 @@ HAS_TEACHER = 8
 HAS_PICTURE = 16
 HAS_PAIR = 32  # it has two candidates or more
 TOP_GRADE = 1_000_000
-_LIKE_AN_ID = re.compile(r"(?=\D*\d)[\w:.-]{1,64}", re.ASCII)
+_LIKE_AN_ID = re.compile(r"[A-Za-z_:.-]{0,32}\d[\w:.-]{0,64}", re.ASCII)
 _THREE_COLUMNS = (
     "the third column may be a grade, a rank or an id: add the header query_id, corpus_id and relevance or rank; "
     "or query_id, positive_document_ids, negative_document_ids"
@@ -68,6 +68,12 @@ def _on_both_sides(draft: Draft) -> str | None:
     return None
 
 
+def _refers_elsewhere(draft: Draft) -> bool:
+    """Whether it has pictures to check or ids to look up."""
+    texts, images, _ = zip(draft.query, *draft.docs, strict=True)
+    return None in texts or any(images)
+
+
 def _checked(draft: Draft) -> _Part | _Row:
     warning = draft.warning
     if both := _on_both_sides(draft):
@@ -77,26 +83,32 @@ def _checked(draft: Draft) -> _Part | _Row:
     if draft.partial:
         return _Part(draft.format, warning, encode([draft.query, draft.instruction]), encode(vars(draft)))
     labels = [label if label > 0 else 0.0 for label in draft.labels]
-    if max([0, *labels, *draft.missed]) > TOP_GRADE:
+    if max([0.0, *labels, *draft.missed]) > TOP_GRADE:
         raise BadRow(f"a label is over {TOP_GRADE:,}: is that column an id?")
-    if len(labels) > 1 and all(doc.id is None and _LIKE_AN_ID.fullmatch(doc.text or "") for doc in draft.docs):
+    if len(labels) > 1 and all(map(_is_like_an_id, draft.docs)):
         warning = "the candidates look like ids, and are read as texts: to have them looked up, give --corpus"
-    pictures = len(draft.query.images) + max([0, *[len(doc.images) for doc in draft.docs]])
-
-    def body(teacher: list[float] | None) -> bytes:
-        return encode([draft.query, draft.docs, labels, teacher, draft.instruction, draft.retriever, draft.missed])
-
+    pictures = len(draft.query.images) + max([0] + [len(doc.images) for doc in draft.docs])
     return _Row(
         draft.format,
         warning,
         encode([draft.query.text, draft.query.images]),
-        body(draft.teacher),
-        body(None) if draft.teacher_is_aside else None,
+        _body(draft, labels, draft.teacher),
+        _body(draft, labels, None) if draft.teacher_is_aside else None,
         _tags(labels, bool(draft.teacher), pictures > 0),
         labels,
         draft.instruction,
         pictures,
     )
+
+
+def _is_like_an_id(doc: Entry) -> bool:
+    return doc.id is None and bool(_LIKE_AN_ID.fullmatch(str(doc.text)))
+
+
+def _body(draft: Draft, labels: list[float], teacher: list[float] | None) -> bytes:
+    """A Group's fields in their order. The data's fingerprint is made of these bytes, so they must stay as they are."""
+    docs = list(map(tuple, draft.docs))
+    return encode([tuple(draft.query), docs, labels, teacher, draft.instruction, draft.retriever, draft.missed])
 
 
 def _tags(labels: list[float], has_teacher: bool, has_picture: bool) -> int:
@@ -114,6 +126,28 @@ def _tags(labels: list[float], has_teacher: bool, has_picture: bool) -> int:
     if has_picture:
         tags |= HAS_PICTURE
     return tags
+
+
+def _plain_row(record: dict[str, Any]) -> _Row | None:
+    """A short cut for the usual row of a large set: a query and two lists of texts, with nothing to mend or report.
+
+    It gives what `_checked(formats.draft(record))` would, in a third of the time. For any other row it gives None.
+    """
+    if record.keys() != {"query", "pos", "neg"}:
+        return None
+    query, pos, neg = record["query"], record["pos"], record["neg"]
+    if not (pos and neg and isinstance(pos, list) and isinstance(neg, list)):
+        return None
+    docs = pos + neg
+    for text in (query, *docs):
+        if not isinstance(text, str) or not text.strip() or "\r" in text:
+            return None
+    if len(set(docs)) < len(docs) or _LIKE_AN_ID.fullmatch(docs[0]):
+        return None
+    labels = [1.0] * len(pos) + [0.0] * len(neg)
+    body = encode([(query, (), None), [(text, (), None) for text in docs], labels, None, None, None, ()])
+    tags = HAS_POSITIVE | HAS_NEGATIVE | HAS_GRADES | HAS_PAIR
+    return _Row(formats.NATIVE, None, encode((query, ())), body, None, tags, labels, None, 0)
 
 
 def _joined(parts: list[Draft]) -> Draft:
@@ -240,6 +274,8 @@ class Reader:
             """As far as a record can be taken without the pool."""
             has_header = isinstance(record, dict)
             record = record if has_header else headless.named(record, place)
+            if not has_pool and not is_run and (plain := _plain_row(record)):
+                return plain
             judgement = judgements.judgement(record)
             if is_run and not (judgement and judgement.is_run):
                 raise UserError(f"--run {source} is no TREC run: its lines are QUERY Q0 DOCUMENT RANK SCORE TAG")
@@ -249,7 +285,7 @@ class Reader:
             if not has_header:
                 draft.partial = True
                 draft.format = "MS MARCO triples" if len(draft.docs) == 2 else draft.format
-            if has_pool or any(item.images or item.text is None for item in (draft.query, *draft.docs)):
+            if has_pool or _refers_elsewhere(draft):
                 return draft
             return _checked(draft)
 
@@ -299,8 +335,9 @@ class Reader:
             facts["teachers_aside"] = self.teachers_aside.hexdigest()[:8]
         facts["pairs"] += len(row.labels)
         facts["positives"] += len(row.labels) - row.labels.count(0.0)
-        facts["top_grade"] = max([facts["top_grade"], *row.labels])
-        facts["least_grade"] = min([facts["least_grade"], *row.labels])
+        if row.labels:
+            facts["top_grade"] = max(facts["top_grade"], *row.labels)
+            facts["least_grade"] = min(facts["least_grade"], *row.labels)
         if len(facts["instructions"]) < 2 and row.instruction not in facts["instructions"]:
             facts["instructions"].append(row.instruction)
         most, _ = facts["most_pictures"]
