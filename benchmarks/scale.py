@@ -5,61 +5,94 @@ import random
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
+from typing import Any, Literal, NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks import common
-from engine import checkpoint, distributed
+from engine import distributed
 from engine.errors import Stopped
 
 import tyro
 
+Kind = Literal["lists", "triplets", "chats"]
+_WORDS = ["the", "of", "search", "engine", "ranks", "many", "documents", "quickly"]
+
 
 @dataclass(frozen=True)
 class Config:
+    """What to measure."""
+
     sizes: tuple[int, ...] = (1_000, 100_000, 1_000_000)
-    """Rows, each a query with four candidates. Memory is counted from the first size's."""
+    """Rows. Memory is counted from the first size's."""
+    kinds: tuple[Kind, ...] = ("lists", "triplets", "chats")
+    """A query with four candidates; triplets, three to a query; a question and an answer for lora_sft.py."""
     ranks: int = 2
+    reranker: str = common.MINILM
+    chat_model: str = common.SMOLLM
 
 
-def one_step(data: Path) -> tuple[float, int]:
-    """Seconds until a step has been taken, and the greatest peak memory of any rank."""
-    log, began, taken = checkpoint.Run.log, time.perf_counter(), []
+class Start(NamedTuple):
+    """How a run began."""
 
-    def stop(run: checkpoint.Run, *args: Any) -> None:
-        log(run, *args)
-        taken.append(time.perf_counter() - began)
-        run.stop.reason = "the benchmark"
+    seconds: float  # until its first step had been taken and saved
+    peak: int  # the greatest memory of any rank
 
-    with patch.object(checkpoint.Run, "log", stop):
-        try:
-            common.train("lora_rerank", "--train", data, "--batch-size", 2, "--out", data.with_name("run"))
-        except Stopped:
-            return taken[0], max(distributed.start().gather(common.peak()))
+
+def made_rows(kind: Kind, count: int) -> Iterator[dict[str, Any]]:
+    """Rows whose documents have twenty words."""
+    rng = random.Random(0)
+    texts = [" ".join(rng.choices(_WORDS, k=20)) for _ in range(999)]
+    for at in range(count):
+        if kind == "lists":
+            yield {"query": f"query {at}", "pos": [f"{at} {texts[at % 999]}"], "neg": rng.sample(texts, 3)}
+        elif kind == "triplets":
+            query = at // 3
+            yield {"anchor": f"query {query}", "positive": f"{query} {texts[query % 999]}", "negative": texts[at % 999]}
+        else:
+            question = {"role": "user", "content": f"{at} {rng.choice(texts)}"}
+            yield {"messages": [question, {"role": "assistant", "content": rng.choice(texts)}]}
+
+
+def one_step(recipe: str, model: str, data: Path) -> Start:
+    """Collective. A run whose time limit has passed takes one step, saves and stops."""
+    began = time.perf_counter()
+    flags = ["--model", model, "--train", data, "--batch-size", 2, "--max-minutes", 1e-6]
+    try:
+        common.train(recipe, *flags, "--out", data.with_name("run"))
+    except Stopped:
+        return Start(time.perf_counter() - began, max(distributed.start().gather(common.peak())))
     raise AssertionError("the run ended in one step")
 
 
-def main(cfg: Config) -> None:
-    rng, rows, least = random.Random(0), [], 0
-    words = ["the", "of", "search", "engine", "ranks", "many", "documents", "quickly"]
-    texts = [" ".join(rng.choices(words, k=20)) for _ in range(999)]
+def measure(cfg: Config, kind: Kind) -> Iterator[dict[str, Any]]:
+    """A row of the report for each size."""
+    recipe = "lora_sft" if kind == "chats" else "lora_rerank"
+    model = cfg.chat_model if kind == "chats" else cfg.reranker
+    least = 0
     for size in cfg.sizes:
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["ZEROLOOP_CACHE"] = scratch
-            made = (
-                {"query": f"query {at}", "pos": [f"{at} {texts[at % 999]}"], "neg": rng.sample(texts, 3)}
-                for at in range(size)
-            )
-            data = common.write_rows(Path(scratch, "rows.jsonl"), made)
-            (first, peak), (resumed, _) = (common.run(one_step, data, ranks=cfg.ranks) for _ in range(2))
-            least = least or peak
-            times = {"first step s": first, "on resume s": resumed, "extra MB a rank": (peak - least) / 1e6}
-            rows.append({"rows": size, "file MB": data.stat().st_size / 1e6, **times})
-    common.report("scale", rows)
+            data = common.write_rows(Path(scratch, "rows.jsonl"), made_rows(kind, size))
+            first = common.run(one_step, recipe, model, data, ranks=cfg.ranks)
+            resumed = common.run(one_step, recipe, model, data, ranks=cfg.ranks)
+            least = least or first.peak
+            yield {
+                "kind": kind,
+                "rows": size,
+                "file MB": data.stat().st_size / 1e6,
+                "first step s": first.seconds,
+                "on resume s": resumed.seconds,
+                "extra MB a rank": (first.peak - least) / 1e6,
+            }
+
+
+def main(cfg: Config) -> None:
+    """Measure and report."""
+    common.report("scale", [row for kind in cfg.kinds for row in measure(cfg, kind)])
 
 
 if __name__ == "__main__":

@@ -59,8 +59,12 @@ def windows(cfg: Config, world: distributed.World) -> Iterator[Group]:
         yield from found
         return
     teacher = None
+    has_pictures = False
     while chunk := list(islice(found, 1024)):
-        teacher = teacher or Reranker.from_flags(cfg.teacher, cfg, world)
+        if not has_pictures and any(item.pictures for group in chunk for item in (group.query, *group.docs)):
+            has_pictures = True
+            teacher = None  # a model that serves text too is loaded anew, with its picture scorer
+        teacher = teacher or Reranker.from_flags(cfg.teacher, cfg, world, pictures=has_pictures)
         for group, scores in evaluation.score(teacher.scorer, chunk, world):
             yield replace(group, teacher=scores)
 

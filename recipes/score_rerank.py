@@ -58,7 +58,7 @@ def main(cfg: Config) -> dict[str, Any]:
     world = distributed.start(cfg)
     metrics = evaluation.Metrics(cfg.metrics)
     data = load_data(cfg, world)
-    reranker = Reranker.from_flags(cfg.model, cfg, world, cfg.base)
+    reranker = Reranker.from_flags(cfg.model, cfg, world, cfg.base, pictures=not data.is_text_only.all())
     reranker.builder.check(data, cfg.listwise)
     lines = trec.Lines()
     with (

@@ -1,12 +1,18 @@
 """Other tools' formats, and the way from a BEIR folder to mined rows."""
 
+import contextlib
+import functools
 import json
+from unittest.mock import patch
 
 from engine import distributed
+from engine.cli import plot
 from engine.errors import UserError
-from engine.rerank import groups, mining
+from engine.rerank import evaluation, groups, mining
 from engine.rerank.groups import Group, Groups, Item
+from engine.rerank.inputs import InputBuilder
 
+import numpy as np
 import pytest
 import rig
 import tiny
@@ -256,3 +262,60 @@ def test_mining_knows_the_positives_of_a_querys_other_rows_and_takes_no_empty_do
 def test_a_group_of_one_is_drawn_from_all_candidates():
     group = Group(Item("q"), [Item("a"), Item("b")], [1, 0])
     assert {groups.draw(group, 1, 0, epoch).labels[0] for epoch in range(20)} == {0, 1}
+
+
+@contextlib.contextmanager
+def counting_queries(fail_at=None):
+    """How many queries each rank encodes; or a failure on every rank when so many have been scored."""
+    counts = [0]
+    encode, add = InputBuilder.encode, evaluation.Metrics.add
+
+    def counted(builder, group):
+        counts[0] += 1
+        return encode(builder, group)
+
+    def failing(metrics, group, scores):
+        if metrics.counts["queries"] == fail_at:
+            raise UserError("a failure midway")
+        add(metrics, group, scores)
+
+    with patch.object(InputBuilder, "encode", counted), patch.object(evaluation.Metrics, "add", failing):
+        yield counts
+    counts[:] = distributed.start().gather(counts[0])
+
+
+def test_scoring_uses_every_rank_and_loses_no_file(model, tmp_path):
+    data = tiny.write(
+        tmp_path / "data", [{"query": f"{word} runs", "pos": ["cat"], "neg": ["dog"]} for word in "abcdef"]
+    )
+    before = data.read_text()
+    for name in ("run", "qrels"):
+        (tmp_path / name).write_text("earlier")
+    (tmp_path / "link").symlink_to(tmp_path / "new/run")
+    score = {"recipe": "score_rerank", "model": model("bert"), "data": data}
+    outputs = {"out": tmp_path / "run", "qrels_out": tmp_path / "qrels"}
+    unlabelled = tiny.write(tmp_path / "unlabelled", [{"query": "q", "docs": ["a"]}])
+    shared, failed, same, over_input, no_labels = rig.launch(
+        2,
+        score | {"out": tmp_path / "link", "patches": counting_queries},
+        score | outputs | {"patches": functools.partial(counting_queries, 3)},
+        score | outputs | {"out": tmp_path / "new/../qrels"},
+        score | {"out": data},
+        score | outputs | {"data": unlabelled},
+        ok=False,
+    )
+    assert shared.seen == [3, 3]
+    assert (tmp_path / "link").is_symlink() and len((tmp_path / "new/run").read_text().splitlines()) == 12
+    assert "midway" in failed.error and "each needs a file of its own" in same.error
+    assert "one of the input files" in over_input.error and "would be empty" in no_labels.error
+    assert [path.read_text() for path in (*outputs.values(), data)] == ["earlier", "earlier", before]
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_a_plots_running_mean_and_outline():
+    values = np.random.default_rng(0).random(10_000)
+    expected = [values[max(0, at - 9) : at + 1].mean() for at in range(len(values))]
+    assert plot.running_mean(values, 10) == pytest.approx(expected)
+    values[4321] = 50
+    steps, kept = plot._outline(np.arange(len(values)), values)
+    assert len(steps) < len(values) / 2 and kept[steps == 4321] == 50

@@ -193,7 +193,6 @@ odd_texts = st.sampled_from(["a b", "c", "é d ", "d1", "d2", "", " ", "a\r\nb",
 
 
 @given(odd_texts, st.lists(odd_texts, max_size=2) | odd_texts, st.lists(odd_texts, max_size=2))
-@example("q", ["a b", "d1"], [" é", '["a"]'])
 @example("q", ["d1"], ["d2"])
 @example("q", ["a"], ["a"])
 @example("q", ["a"], ["b\r\n"])
@@ -201,7 +200,11 @@ def test_the_short_cut_gives_what_the_long_way_gives(query, pos, neg):
     record = {"query": query, "pos": pos, "neg": neg}
     short = reading._plain_row(record)
     assert short is None or short == reading._checked(formats.draft(record))
-    assert short or pos != ["a b", "d1"] or neg != [" é", '["a"]']
+
+
+def test_the_short_cut_is_taken_for_plain_texts():
+    record = {"query": "q", "pos": ["a b", "d1"], "neg": [" é", '["a"]']}
+    assert reading._plain_row(record) == reading._checked(formats.draft(record))
 
 
 def test_a_row_over_the_limit_is_refused(tmp_path, monkeypatch):

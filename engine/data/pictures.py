@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import threading
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 MAX_PIXELS = 80_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+_OPENING = threading.Lock()  # warnings' filters are global, and pictures are loaded on several threads
 
 
 class Picture(NamedTuple):
@@ -33,7 +35,9 @@ class Picture(NamedTuple):
 def load(path: str) -> "Image":
     """The picture upright and in RGB, with white behind what is transparent."""
     pillow = require("PIL.Image", "pictures")
-    with warnings.catch_warnings(action="ignore"), pillow.open(path, formats=FORMATS) as image:
+    with _OPENING, warnings.catch_warnings(action="ignore"):
+        opened = pillow.open(path, formats=FORMATS)
+    with opened as image:
         if image.width * image.height > MAX_PIXELS or max(image.size) > 200 * min(image.size):
             raise ValueError(f"{image.width}×{image.height} is over {MAX_PIXELS:,} pixels, or narrower than 1:200")
         image = require("PIL.ImageOps", "pictures").exif_transpose(image)
