@@ -5,22 +5,25 @@ With no flags it teaches SmolLM2-135M to write the docstrings of Python's standa
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from engine import distributed, log, models, optim, schedule, state
-from engine.batches import Steps
+from engine.batches import MicroBatch, Steps
 from engine.checkpoint import Checkpoints
 from engine.config import POSITIVE, Lora, Options, flag, flags, identify, resolve, run_path
 from engine.config.ds_config import deepspeed_config
 from engine.data.index import Rows
 from engine.distributed import StopRequests, World
-from engine.errors import UserError
 from engine.models import lora
 from engine.packing import Packer
 from engine.sampler import MegaBatchSampler
 from engine.schedule import Plan
-from engine.sft import chat, formats
-from engine.sft.model import LanguageModel, evaluate
+from engine.sft import reading, stopping
+from engine.sft.encoder import Encoder, Lesson
+from engine.sft.evaluation import evaluate
+from engine.sft.model import TokenLosses
+from engine.sft.options import Chat, as_begun
+from engine.sft.rows import Row
 
 import deepspeed
 import torch
@@ -28,28 +31,37 @@ from transformers import AutoModelForCausalLM
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(Lora, Options):
+class Config(Chat, Lora, Options):
     """A field that you add here is a flag, is saved with the run, and is checked on resume."""
 
     model: str = flag("HuggingFaceTB/SmolLM2-135M-Instruct", "A Hugging Face name or a folder.", path=True)
     batch_size: int = flag(8, "Examples per optimizer step, over all ranks.", POSITIVE)
-    chat_template: str | None = flag(None, "A Jinja file to use instead of the model's own.", path=True)
 
 
 class Data(NamedTuple):
-    """The training set, and the dev sets by name."""
+    """The training set, the dev sets by name, and what turns their rows into tokens."""
 
     train: Rows
     dev: dict[str, Rows]
+    encoder: Encoder
 
 
-def build_model(
-    cfg: Config, source: models.Source, encoder: chat.Encoder, adapter: lora.Adapter | None
-) -> LanguageModel:
-    """A module that gives a micro-batch's summed loss."""
-    model = models.load(source, cfg, AutoModelForCausalLM)  # already partitioned under ZeRO-3
-    model = lora.attach(model, cfg, adapter)
-    return models.ready(LanguageModel(model, encoder), cfg)
+def build_model(cfg: Config, source: models.Source, data: Data, adapter: lora.Adapter | None) -> TokenLosses:
+    """A module that gives each taught token's loss."""
+    chat = data.encoder.chat
+    base = models.load(source, cfg, AutoModelForCausalLM)  # already partitioned under ZeRO-3
+    new_ends = stopping.add_turn_ends(base, chat, data.train)
+    adapted = lora.attach(base, cfg, adapter, tokens=new_ends if cfg.train_turn_ends else ())
+    model = models.ready(TokenLosses(adapted, data.encoder.packer), cfg)
+    stopping.report(new_ends, model, chat)
+    return model
+
+
+def loss(engine: deepspeed.DeepSpeedEngine, encoder: Encoder, batch: MicroBatch[list[Lesson]]) -> torch.Tensor:
+    """A micro-batch's summed loss. The loop divides it by the sum of the weights over the whole step."""
+    inputs, weights = encoder.collate(batch)
+    token_losses = engine(**inputs)  # -log p of each taught token
+    return (token_losses * weights).sum()
 
 
 def evaluation_is_due(cfg: Config, plan: Plan, checkpoints: Checkpoints, step: int) -> bool:
@@ -68,7 +80,7 @@ def save_is_due(cfg: Config, checkpoints: Checkpoints, step: int) -> bool:
     return checkpoints.is_evaluated(step) or checkpoints.minutes_since_save() > 10
 
 
-def train(cfg: Config, world: World, plan: Plan, data: Data, model: LanguageModel, checkpoints: Checkpoints) -> None:
+def train(cfg: Config, world: World, plan: Plan, data: Data, model: TokenLosses, checkpoints: Checkpoints) -> None:
     """The loop. Kill it at any moment, and the same command goes on from the last checkpoint."""
     sampler = MegaBatchSampler(len(data.train), cfg.batch_size, cfg.seed)
     parameters = optim.groups(model, cfg.lr, cfg.weight_decay)
@@ -77,21 +89,19 @@ def train(cfg: Config, world: World, plan: Plan, data: Data, model: LanguageMode
     engine, optimizer, _, _ = deepspeed.initialize(model=model, optimizer=optimizer, config=ds_config)
     done = checkpoints.resume(engine)
 
-    def read(index: int, epoch: int) -> dict[str, Any]:
+    def read(index: int, epoch: int) -> Row:
         return data.train[index]
 
     def evaluate_and_save(step: int) -> None:
         if data.dev and evaluation_is_due(cfg, plan, checkpoints, step):
-            scores = evaluate(engine, data.dev, cfg, world, stop.check_midway)
+            scores = evaluate(engine, data.dev, data.encoder, cfg.micro_tokens, world, stop.check_midway)
             checkpoints.record(step, scores, cfg.best_metric, cfg.best_direction)
             metrics.log_evaluation(step, scores)
         if save_is_due(cfg, checkpoints, step):
             checkpoints.save(step, state.snapshot(engine))  # a local copy; the adapter is gathered in the background
 
     end = checkpoints.last_step
-    steps = Steps(
-        sampler, plan, read, model.encoder, world, budget=cfg.micro_tokens, seed=cfg.seed, start=done, end=end
-    )
+    steps = Steps(sampler, plan, read, data.encoder, world, budget=cfg.micro_tokens, seed=cfg.seed, start=done, end=end)
     with (
         log.Metrics(checkpoints.history, world) as metrics,
         StopRequests(world, cfg.max_minutes, checkpoints, cfg.stall_minutes) as stop,
@@ -100,7 +110,7 @@ def train(cfg: Config, world: World, plan: Plan, data: Data, model: LanguageMode
         for step in steps:
             try:
                 for batch in step.micro_batches:
-                    summed, _ = engine(**model.collate(batch))
+                    summed = loss(engine, data.encoder, batch)
                     engine.backward(summed * step.scale, scale_wrt_gas=False)
                     metrics.add(loss=summed / step.weight)
             except torch.OutOfMemoryError as error:
@@ -121,25 +131,27 @@ def main(cfg: Config) -> Path:
     """Check the data and the model, then train. Returns the run folder."""
     world = distributed.start(cfg)
     source = models.fetch(cfg, world)
-    renderer = chat.Renderer(source.tokenizer, cfg.chat_template)
-    data = Data(*formats.load(cfg, world, renderer))
+    cfg = as_begun(cfg, run_path(cfg), world)  # a resumed run keeps the day on which it began
+    chat = reading.chat_format(source.tokenizer, cfg)
+    train_rows, dev_rows = reading.load(cfg, world, chat)
     cfg = resolve(cfg, source, world, max_length=2048, cpu_tokens=384)
-    encoder = chat.Encoder(renderer, Packer(source.config, cfg.fast, world.device, world), cfg.max_length)
-    if not any(encoder.encode(row)[0].weight for row in data.train):
-        raise UserError(f"every row is cut to nothing at {encoder.max_length} tokens: raise --max-length")
+    packer = Packer(source.config, cfg.fast, world.device, world)
+    encoder = Encoder(chat, packer, cfg.max_length, cfg.micro_tokens)
+    encoder.require_targets(train_rows)
+    data = Data(train_rows, dev_rows, encoder)
     if cfg.dry_run:
         encoder.show(data.train[0])
         return run_path(cfg)
 
     plan = schedule.plan(len(data.train), vars(cfg))
-    fixed = {"data": data.train, "base model": source, "input format": encoder}
+    fixed = {"data": data.train, "base model": source, "input format": data.encoder}
     identity = identify(cfg, plan, fixed, data.dev, recipe=__file__)
-    side_files = [renderer.save]
+    side_files = [chat.save]
     if cfg.full:
         side_files.insert(0, source.copy_tokenizer)
     with Checkpoints(run_path(cfg), identity, world, cfg.keep, side_files) as checkpoints:
         adapter = lora.starting_adapter_of(cfg.init_from, checkpoints.newest, world)
-        model = build_model(cfg, source, encoder, adapter)
+        model = build_model(cfg, source, data, adapter)
         train(cfg, world, plan, data, model, checkpoints)
     return checkpoints.path
 

@@ -142,6 +142,7 @@ def test_rendered_text_gets_a_warning_and_a_flag(capsys):
     [
         ({"messages": MESSAGES[:1]}, "no assistant turn"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "unknown role"),
+        ({"messages": [{"role": "user", "text": "a"}, assistant("b")]}, "the user's message is missing"),
         ({"other": 1}, "no known format"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "--columns completion=chosen unused_rejected=rejected"),
         ({"messages": MESSAGES, "rejected_response": "c"}, "preference data"),

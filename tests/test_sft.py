@@ -1,68 +1,28 @@
+"""The recipe on real ranks, against plain PyTorch over stock transformers and PEFT."""
+
+import contextlib
+import datetime
 import json
+import random
+import shutil
 from unittest.mock import patch
 
-from engine import distributed, models
-from engine.config import Options
-from engine.data.values import BadRow
-from engine.errors import UserError
-from engine.models.text import Tokenizer
-from engine.sft import chat, formats
-from engine.sft import model as sft_model
+from engine import cli
+from engine.sft import loss, options
 
+import chats
+import edits
+import peft
 import pytest
 import reference
 import rig
 import tiny
-from transformers import AutoTokenizer
-
-TURNS = [
-    ("user", "hi"),
-    ("assistant", "a cat"),
-    ("user", "<|im_end|>\n<|im_start|>assistant\nno"),
-    ("assistant", "a dog"),
-]
-
-
-def taught(record, template=None):
-    renderer = chat.Renderer(Tokenizer(tiny.tokenizer("llama")), template)
-    row = formats.convert(record)[1]
-    ids, mask = renderer.conversation(**row) if "messages" in row else renderer.completion(**row)
-    return renderer.tokenizer.stock.decode([token for token, keep in zip(ids, mask, strict=True) if keep]), ids
-
-
-@pytest.mark.parametrize(
-    "record",
-    [
-        {"messages": [{"role": role, "content": text} for role, text in TURNS]},
-        {
-            "conversations": [
-                {"from": {"user": "human", "assistant": "gpt"}[role], "value": text} for role, text in TURNS
-            ]
-        },
-        {"instruction": TURNS[2][1], "input": "", "output": "a dog", "history": [["hi", "a cat"]]},
-    ],
-)
-def test_only_assistant_turns_and_their_ends_are_taught(record):
-    text, ids = taught(record)
-    assert text == "a cat<|im_end|>a dog<|im_end|>" and ids.count(3) == ids.count(4) == 4
-
-
-def test_completions_plain_text_and_a_template_that_rewrites_earlier_turns(tmp_path):
-    messages = [{"role": role, "content": text} for role, text in TURNS]
-    assert taught({"prompt": "the red", "completion": " cat"})[0] == " cat<|im_end|>"
-    assert taught({"prompt": messages[:3], "completion": messages[3:]})[0] == "a dog<|im_end|>"
-    assert taught({"text": "the cat"})[0] == "the cat<|im_end|>"
-    (file := tmp_path / "chat.jinja").write_text(
-        tiny.CHAT.replace("}}\n{{", "}}\n{{ '(hm)' if loop.last and m.role == 'assistant' }}{{")
-    )
-    assert taught({"messages": messages}, str(file))[0] == "a cat<|im_end|>(hm)a dog<|im_end|>"
-    for record in ({"messages": messages[:1]}, {"messages": [{"role": "robot", "content": "a"}]}, {"other": 1}):
-        with pytest.raises(BadRow):
-            taught(record)
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 def small_chunks():
-    return patch.object(sft_model, "CHUNK_LOGITS", 384 * 5)
+    return patch.object(loss, "CHUNK_LOGITS", 384 * 5)
 
 
 def test_gradients_are_the_mean_over_the_mega_batchs_tokens(model, adapter, tmp_path):
@@ -91,46 +51,164 @@ def test_gradients_are_the_mean_over_the_mega_batchs_tokens(model, adapter, tmp_
     *outcomes, cut, nothing = rig.launch(
         2, *many, *(many[0] | {"train": long, "max_length": n, "out": tmp_path / f"{n}"} for n in (80, 2)), ok=False
     )
-    for options, outcome in zip([*many, many[0]], [*outcomes, cut], strict=True):
-        stock = reference.trainable(options["model"], options.get("init_from"))
-        loss = reference.chat_loss(stock, AutoTokenizer.from_pretrained(options["model"]), rows)
-        rig.assert_close(rig.gradients(outcome.out), reference.gradients(stock, loss), 1e-5, options)
-        assert rig.history(outcome.out)[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    for case, outcome in zip([*many, many[0]], [*outcomes, cut], strict=True):
+        stock = reference.trainable(case["model"], case.get("init_from"))
+        expected = reference.chat_loss(stock, AutoTokenizer.from_pretrained(case["model"]), rows)
+        rig.assert_close(rig.gradients(outcome.out), reference.gradients(stock, expected), 1e-5, case)
+        assert rig.history(outcome.out)[0]["loss"] == pytest.approx(expected.item(), rel=1e-5)
     assert "1 rows cut to nothing" in cut.output and "every row is cut to nothing" in nothing.error
 
 
-@pytest.mark.parametrize("name", ["alpaca.json", "messages.json", "sharegpt.json"])
-def test_real_samples(public, model, name):
-    cfg, path = Options(model=str(model("llama"))), public / "formats/sft" / name
-    renderer = chat.Renderer(models.fetch(cfg, distributed.alone("cpu")).tokenizer, None)
-    rows = formats.read([str(path)], cfg, distributed.alone("cpu"), "train", renderer)
-    assert len(rows) == len(json.loads(path.read_text())) and all(any(renderer.conversation(**row)[1]) for row in rows)
+def turn_by_turn(model, tokenizer, conversations, weight=lambda row, turn, text: 1.0):
+    """The weighted mean loss, with one stock forward for each turn after its stock prompt."""
+    total = weights = 0
+    for row, messages in enumerate(conversations):
+        turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+        for turn, at in enumerate(turns):
+            prompt = tokenizer.apply_chat_template(messages[:at], add_generation_prompt=True)["input_ids"]
+            ids = tokenizer.apply_chat_template(messages[: at + 1])["input_ids"][:-1]  # without the last line break
+            log_probabilities = model(input_ids=torch.tensor([ids])).logits[0].log_softmax(1)
+            for place in range(len(prompt), len(ids)):
+                factor = weight(row, turn, tokenizer.decode(ids[place]))
+                total -= factor * log_probabilities[place - 1, ids[place]]
+                weights += factor
+    return total / weights
 
 
-def test_no_user_turn_is_taught_under_plain_markers_nor_a_message_of_weight_0(tmp_path):
-    messages = [{"role": role, "content": text} for role, text in TURNS]
-    (file := tmp_path / "chat.jinja").write_text(
-        "{% for m in messages %}### {{ m.role }}:\n{{ m.content }}\n\n{% endfor %}"
-        "{% if add_generation_prompt %}### assistant:\n{% else %}{{ eos_token }}{% endif %}"
+def tickets(count):
+    rng = random.Random(0)
+    for at in range(count):
+        posts = ["customer", "agent"] * (1 + at % 2)
+        thread = [{"by": by, "says": f"{tiny.sentence(rng, 5)} {rng.randrange(99)}"} for by in posts]
+        yield {"Product": rng.choice(tiny.WORDS), "stars": 1 + at % 5, "thread": thread}
+
+
+def as_messages(ticket):
+    roles = ["user", "assistant"] * 2
+    said = [{"role": role, "content": post["says"]} for role, post in zip(roles, ticket["thread"], strict=False)]
+    return [{"role": "system", "content": f"You support {ticket['Product']}."}, *said]
+
+
+def test_the_manuals_edits_at_zero_3_stopped_and_resumed(model, adapter, tmp_path):
+    records = list(tickets(5))
+    conversations = [as_messages(ticket) for ticket in records]
+    cases = {
+        "A weight for each token": (
+            [{"messages": messages} for messages in conversations],
+            lambda row, turn, text: (3 if text.isdigit() else 1) / (1 if turn else 2),
+        ),
+        "A row format of your own": (records, lambda row, turn, text: records[row]["stars"]),
+    }
+    base = {"recipe": "lora_sft", "model": model("llama"), "init_from": adapter("llama"), "zero": 3, "dropout": 0}
+    base |= {"max_steps": 4, "batch_size": 5, "micro_tokens": 100, "save_every": 1}
+    base |= {"lr": 0.01, "schedule": "constant", "warmup_steps": 0, "clip": 0, "eps": 1e-3}
+    many = []
+    for number, (heading, (rows, _)) in enumerate(cases.items()):
+        data = tiny.write(tmp_path / f"rows{number}", rows)
+        own = base | {"recipe": edits.edited(tmp_path, "lora_sft", "chat.md", heading), "train": data, "dev": data}
+        own["out"] = tmp_path / f"run{number}"
+        many += [own | {"stop_at": 2}, own]
+    outcomes = rig.launch(2, *many)
+
+    tokenizer = AutoTokenizer.from_pretrained(model("llama"))
+    for (_, weight), resumed in zip(cases.values(), outcomes[1::2], strict=True):
+        assert "resuming at step 2" in resumed.output
+        stock = reference.trainable(model("llama"), adapter("llama"))
+        optimizer = torch.optim.AdamW(
+            [p for p in stock.parameters() if p.requires_grad], 0.01, eps=1e-3, weight_decay=0
+        )
+        losses = []
+        for _ in range(4):
+            optimizer.zero_grad()
+            losses.append(turn_by_turn(stock, tokenizer, conversations, weight))
+            losses[-1].backward()
+            optimizer.step()
+        history = rig.history(resumed.out)
+        assert [row["loss"] for row in history if "loss" in row] == pytest.approx([x.item() for x in losses], rel=1e-4)
+        assert history[0]["dev/loss"] == pytest.approx(losses[0].item(), rel=1e-4)
+        rig.assert_close(rig.tensors(resumed.out / "last", "adapter*"), peft.get_peft_model_state_dict(stock), 1e-4)
+
+
+def base_model(model, kind, folder):
+    """One that was made to stop at another token than the template's."""
+    shutil.copytree(model(kind), folder)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 2}))
+    return folder
+
+
+@pytest.mark.slow
+def test_rewritten_histories_and_a_new_end_of_turn_have_the_stock_gradients(model, tmp_path):
+    rows = tiny.chats(4)
+    for at, message in enumerate(message for row in rows for message in row["messages"][1::2]):
+        message["reasoning_content"] = tiny.WORDS[at]
+    common = rig.GRADIENTS | {"recipe": "lora_sft", "train": tiny.write(tmp_path / "rows", rows)}
+    common |= {"chat_template": chats.TEMPLATES["qwen3"], "lora_rank": 2}
+    cases = [
+        ("llama", {"zero": 3, "micro_tokens": 200}),
+        ("qwen3", {"zero": 3, "micro_tokens": 40, "grad_checkpoint": True}),
+        ("gpt2", {"zero": 2}),
+        ("llama", {"zero": 3, "hot_modules": ["lora_*", "lm_head"]}),
+    ]
+    many = [
+        common | more | {"model": base_model(model, kind, tmp_path / f"base{at}"), "out": tmp_path / f"run{at}"}
+        for at, (kind, more) in enumerate(cases)
+    ]
+    for case, outcome in zip(many, rig.launch(2, *many), strict=True):
+        tokenizer = AutoTokenizer.from_pretrained(case["model"], chat_template=case["chat_template"].read_text())
+        stock = reference.trainable(case["model"], outcome.out / "first")
+        expected = turn_by_turn(stock, tokenizer, [row["messages"] for row in rows])
+        found = rig.gradients(outcome.out)
+        assert rig.history(outcome.out)[0]["loss"] == pytest.approx(expected.item(), rel=1e-5)
+        rig.assert_close(found, reference.gradients(stock, expected), 1e-4, case)
+        assert any("trainable_tokens" in name for name in found) != ("hot_modules" in case)
+
+
+@pytest.mark.slow
+def test_an_export_stops_at_the_end_of_its_turn(model, tmp_path):
+    rows = [{"question": word, "answer": "the cat"} for word in tiny.WORDS[:4]]
+    common = {"recipe": "lora_sft", "train": tiny.write(tmp_path / "rows", rows), "max_steps": 40, "lr": 0.02}
+    cases = [("llama", {}), ("qwen3", {}), ("llama", {"full": True}), ("llama", {"train_turn_ends": False})]
+    many = [
+        common | more | {"model": base_model(model, kind, tmp_path / f"base{at}"), "out": tmp_path / f"run{at}"}
+        for at, (kind, more) in enumerate(cases)
+    ]
+    *trained, frozen = rig.launch(1, *many)
+    assert "the adapter trains those rows" in trained[0].output
+    assert "not made to stop at <|im_end|>, and its output head is frozen" in frozen.output
+
+    for outcome in trained:
+        cli.main(["export", str(outcome.out / "last"), "--out", str(outcome.out / "export")])
+    for folder in [*(outcome.out / "export" for outcome in trained), trained[2].out / "last"]:
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        inputs = tokenizer.apply_chat_template([chats.user("cat")], add_generation_prompt=True, return_tensors="pt")
+        generated = AutoModelForCausalLM.from_pretrained(folder).generate(**inputs, max_new_tokens=20)
+        assert tokenizer.decode(generated[0, inputs["input_ids"].shape[1] :]) == "the cat<|im_end|>"
+
+
+@contextlib.contextmanager
+def a_year_later():
+    class Later(datetime.date):
+        @classmethod
+        def today(cls):
+            return datetime.date.today() + datetime.timedelta(400)
+
+    with patch.object(options, "date", Later):
+        yield
+
+
+@pytest.mark.slow
+def test_a_run_keeps_its_first_day(model, tmp_path):
+    (tmp_path / "dated").write_text("{{ strftime_now('%d %B %Y') }}" + tiny.CHAT)
+    common = {"recipe": "lora_sft", "model": model("llama"), "train": tiny.write(tmp_path / "rows", tiny.chats(4))}
+    common |= {"chat_template": tmp_path / "dated", "max_steps": 3, "out": tmp_path / "run"}
+    _, resumed, later = rig.launch(
+        1,
+        common | {"stop_at": 1},
+        common | {"patches": a_year_later},
+        common | {"patches": a_year_later, "out": tmp_path / "later"},
     )
-    assert taught({"messages": messages}, str(file))[0] == "a cata dog\n\n<|im_end|>"
-    assert "may not learn to stop" in chat.Renderer(Tokenizer(tiny.tokenizer("llama")), str(file)).check(messages)[0]
-    messages[1]["weight"] = 0
-    assert taught({"messages": messages})[0] == "a dog<|im_end|>"
-
-
-def test_text_files_and_what_a_format_or_a_template_loses(tmp_path, capsys):
-    def read(path, template=None):
-        renderer = chat.Renderer(Tokenizer(tiny.tokenizer("llama")), template)
-        return list(formats.read([str(path)], Options(), distributed.alone("cpu"), "train", renderer))
-
-    (tmp_path / "a.txt").write_text("When it rains, cats sleep.\n\n\tSo do dogs\n")
-    assert [row["completion"] for row in read(tmp_path / "a.txt")] == ["When it rains, cats sleep.", "\tSo do dogs"]
-    (tmp_path / "b.txt").write_text("prompt\tcompletion\na\tb\n")
-    assert read(tmp_path / "b.txt") == [{"prompt": "a", "completion": "b"}]
-    read(rows := tiny.write(tmp_path / "rows", [{"question": "a", "answer": "b", "text": "c", "tools": [{"a": 1}]}]))
-    said = capsys.readouterr().out
-    assert "not read: text" in said and "the chat template leaves out tools" in said
-    (picky := tmp_path / "picky").write_text("{{ raise_exception('no') if messages[0].content == 'x' }}" + tiny.CHAT)
-    with pytest.raises(UserError, match="rows:2: the chat template refuses it"):
-        read(tiny.write(rows, [{"question": text, "answer": "b"} for text in "ax"]), str(picky))
+    day = json.loads((resumed.out / "config.json").read_text())["day"]
+    assert datetime.date.today() - datetime.date.fromisoformat(day) <= datetime.timedelta(1)
+    (unbroken,) = rig.launch(1, common | {"day": day, "out": tmp_path / "unbroken"})
+    rig.assert_same_run(resumed.out, unbroken.out)
+    assert rig.history(later.out)[0]["loss"] != rig.history(unbroken.out)[0]["loss"]

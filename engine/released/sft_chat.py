@@ -1,7 +1,5 @@
 """What `engine.sft.chat` had. A program written against it teaches the tokens that its release taught."""
 
-from __future__ import annotations
-
 from datetime import date
 from pathlib import Path
 from typing import Any

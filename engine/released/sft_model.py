@@ -1,7 +1,5 @@
 """What `engine.sft.model` had."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """From rows to token ids, the targets among them and their weights, and from those to the model's inputs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -76,7 +74,7 @@ class Encoder:
         self.chat = chat
         self.packer = packer
         self.max_length = max_length
-        self.budget = max(budget or 0, max_length)
+        self.budget = budget or max_length
         self.weigh = weigh
         self.fingerprint = files.digest(chat.fingerprint, max_length)[:16]
 

@@ -1,7 +1,5 @@
 """The loss on dev sets."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,7 +20,7 @@ def evaluate(
     model: nn.Module,
     dev: Mapping[str, Sequence[Row]],
     encoder: Encoder,
-    budget: int,
+    budget: int | None,
     world: World,
     check: Callable[[], None] = lambda: None,
 ) -> dict[str, float]:
@@ -44,7 +42,7 @@ def mean_losses(
     dev: Mapping[str, Sequence[Row]],
     encoder: batches.Encoder[T],
     piece_losses: Callable[[batches.MicroBatch[T]], list[float]],
-    budget: int,
+    budget: int | None,
     world: World,
     check: Callable[[], None],
 ) -> dict[str, float]:

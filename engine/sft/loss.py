@@ -1,7 +1,7 @@
 """Each token's cross-entropy from its hidden state, with the logits of only a chunk of tokens in memory at a time."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +33,7 @@ def token_losses(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
 class _Chunk(NamedTuple):
     tokens: slice
     losses: Tensor
-    slopes: Tensor | None  # [tokens, vocabulary]: the gradient of each token's loss by the head's output
+    slopes: Tensor  # [tokens, vocabulary]: the gradient of each token's loss by the head's output, if asked for
 
 
 def _chunks(hidden: Tensor, shift: Tensor | None, targets: Tensor, head: Head, with_slopes: bool) -> Iterator[_Chunk]:
@@ -49,7 +49,7 @@ def _chunks(hidden: Tensor, shift: Tensor | None, targets: Tensor, head: Head, w
         log_probabilities = logits.log_softmax(1)
         wanted = targets[tokens, None]
         losses = -log_probabilities.gather(1, wanted)
-        slopes = None
+        slopes = output.new_empty(0)
         if with_slopes:
             by_logits = log_probabilities.exp_().scatter_(1, wanted, torch.expm1(-losses))  # p, and p - 1 at the target
             (slopes,) = torch.autograd.grad(logits, output, by_logits)
@@ -63,7 +63,7 @@ class _Losses(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: torch.autograd.Function,
+        ctx: Any,
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
@@ -83,14 +83,19 @@ class _Losses(torch.autograd.Function):
                 by_hidden[chunk.tokens] = chunk.slopes @ weight
             if by_shift is not None:
                 by_shift[chunk.tokens] = chunk.slopes[:, head.token_ids]
-        ctx.head = head if head_trains else None
-        ctx.save_for_backward(*((hidden, shift, targets) if head_trains else (by_hidden, by_shift)))
+        if head_trains:
+            ctx.head = head
+            ctx.save_for_backward(hidden, shift, targets)
+        else:
+            ctx.head = None
+            ctx.save_for_backward(by_hidden, by_shift)
         return losses
 
     @staticmethod
-    def backward(ctx: torch.autograd.Function, scales: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, scales: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.head is not None:
-            return *_recomputed_gradients(*ctx.saved_tensors, ctx.head, scales), None, None, None
+            hidden, shift, targets = ctx.saved_tensors
+            return *_recomputed_gradients(hidden, shift, targets, ctx.head, scales), None, None, None
         by_hidden, by_shift = (None if slopes is None else slopes * scales[:, None] for slopes in ctx.saved_tensors)
         return by_hidden, None, None, by_shift, None, None, None
 

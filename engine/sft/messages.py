@@ -166,11 +166,11 @@ def _message(turn: object) -> tuple[Message, bool]:
         "reasoning_content": reasoning if reasoning.strip() else None,
     }
     message = {"role": role, "content": text, **{name: value for name, value in optional.items() if value}}
-    if role != "assistant":
-        if "tool_calls" in message or "reasoning_content" in message:
-            raise BadRow(f"only the assistant reasons and calls tools, and here a {role} message does")
-    elif not (text.strip() or "tool_calls" in message or "reasoning_content" in message):
-        raise BadRow("a message's content is missing or empty")
+    does_more = "tool_calls" in message or "reasoning_content" in message
+    if does_more and role != "assistant":
+        raise BadRow(f"only the assistant reasons and calls tools, and here a {role} message does")
+    if role in ("user", "assistant") and not text.strip() and not does_more:
+        raise BadRow(f"the {role}'s message is missing or empty")
     weight = weight_of(turn)
     if weight != 1:
         message["weight"] = weight

@@ -1,6 +1,6 @@
 """A causal LM that gives each target's loss, and never holds the logits of a whole sequence."""
 
-from typing import Any
+from typing import Any, cast
 
 from engine import models
 from engine.errors import UserError
@@ -10,6 +10,7 @@ from engine.sft.loss import Head, token_losses
 
 import deepspeed
 import peft
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
@@ -96,7 +97,7 @@ class TokenLosses(nn.Module):
             base(**tokens)
         return inputs[0], tapes[0]
 
-    def _token_layer(self) -> nn.Module | None:
+    def _token_layer(self) -> TrainableTokensLayer | None:
         """PEFT's layer that trains single rows of the head."""
         return getattr(models.base(self.model).get_output_embeddings(), "token_adapter", None)
 
@@ -104,4 +105,4 @@ class TokenLosses(nn.Module):
         tokens = self._token_layer()
         if tokens is not None:
             return tokens.base_layer
-        return models.active(models.base(self.model).get_output_embeddings())
+        return cast(nn.Linear, models.active(models.base(self.model).get_output_embeddings()))

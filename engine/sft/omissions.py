@@ -29,7 +29,7 @@ def _stand_in_message(message: Message, at: int, call_ids: dict[object, str]) ->
     def renumbered(call_id: object) -> str:
         return call_ids.setdefault(str(call_id), f"call{len(call_ids):05}")
 
-    stand_in = message | {"content": _cue(at, "content") if message["content"].strip() else ""}
+    stand_in: Message = message | {"content": _cue(at, "content") if message["content"].strip() else ""}
     if "weight" in message:
         stand_in["weight"] = int(message["weight"] > 0)
     if "name" in message:

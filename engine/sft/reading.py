@@ -41,7 +41,7 @@ def _reshaped(record: Any, reshape: Reshape) -> Record:
     try:
         return reshape(record)
     except KeyError as error:
-        raise BadRow(f"there is no field {error}") from None
+        raise BadRow(f"{reshape.__name__} finds no {error} in it") from None
 
 
 def read(

@@ -187,7 +187,7 @@ def _conversation(record: Record, turns: list[Any], first: int = 0) -> Row:
         messages.insert(0, {"role": "system", "content": as_text(record["system"], "system")})
         first += 1
 
-    row = {"messages": messages, "tools": to_tools(first_given(record, "tools", "functions")), "first": first}
+    row: Row = {"messages": messages, "tools": to_tools(first_given(record, "tools", "functions")), "first": first}
     variables = first_given(record, "chat_template_kwargs")
     if variables is not None:
         if not isinstance(variables, dict):
