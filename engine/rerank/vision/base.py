@@ -93,14 +93,17 @@ class Family:
     @functools.cached_property
     def processor(self) -> BaseImageProcessor:
         """The model's image processor, in the form that needs no torchvision."""
-        from transformers.models.auto.image_processing_auto import AutoImageProcessor
-
         try:
-            return AutoImageProcessor.from_pretrained(self.source.folder, backend="pil")
+            return self._read_processor()
         except OSError:
             raise UserError(
                 f"--model {self.source.name} has no image processor: save the model's processor beside it"
             ) from None
+
+    def _read_processor(self) -> BaseImageProcessor:
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        return AutoImageProcessor.from_pretrained(self.source.folder, backend="pil")
 
     def pixels(self, image: "Image") -> dict[str, Tensor]:
         """The image processor's outputs for one image."""
@@ -156,7 +159,8 @@ class Family:
 
     def save_processor(self, folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
         """Have an export's processor prepare pictures as training did."""
-        self._save_settings(folder, self.options)
+        if self.options:
+            self._save_settings(folder, self.options)
 
     def _save_settings(self, folder: Path, of_images: dict[str, Any], **of_processor: int) -> None:
         # Most families' whole processors can't be built without torchvision, so their file is edited as JSON.

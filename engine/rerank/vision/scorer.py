@@ -67,7 +67,7 @@ class VisionYesNo(YesNo):
         if builder.family.two_way_attention and builder.packer.family:  # a packed row is causal throughout
             log.warn_once("this model attends both ways within a picture, so batches are sorted and padded")
             builder.packer.family = None
-        super().__init__(model, builder, cfg)
+        super().__init__(model, builder)
         self.family = builder.family
         self.base.get_submodule(self.family.language).register_forward_pre_hook(_put_pictures_in, with_kwargs=True)
 
@@ -135,7 +135,7 @@ class VisionYesNo(YesNo):
         tokens = tokens | {"input_ids": ids.masked_fill(ids < 0, self.family.token)}
         if not pictures or starts is None:
             return super().forward(tokens, read, pick)
-        if self.family.two_way_attention:
+        if self.family.two_way_attention and self.family.type_ids:
             tokens[self.family.type_ids] = (ids < 0).long()
         sight = self._look(ids, pictures, starts)
         scores = super().forward(tokens | {_SIGHT: sight}, read, pick)

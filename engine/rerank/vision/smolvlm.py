@@ -42,6 +42,14 @@ class Idefics3(Family):
             "max_image_size": {"longest_edge": side * cell},
         }
 
+    def _read_processor(self) -> transformers.BaseImageProcessor:
+        # By way of AutoImageProcessor, transformers 5.17 wrongly asks for torchvision for these two.
+        from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+        from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
+
+        kind = SmolVLMImageProcessorPil if self.config.model_type == "smolvlm" else Idefics3ImageProcessorPil
+        return kind.from_pretrained(self.source.folder)
+
     def _layout(self, width: int, height: int) -> list[int]:
         tokenizer = self.source.tokenizer
         # SmolVLM2's own processor needs torchvision for its videos. It lays pictures out as this one does.
