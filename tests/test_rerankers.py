@@ -8,6 +8,7 @@ import shutil
 from engine import cli
 from engine.errors import UserError
 from engine.rerank import Reranker
+from engine.rerank.spec import Spec
 
 import families
 import peft
@@ -95,10 +96,10 @@ def saved(model, tmp_path_factory):
     return made
 
 
-def their_scores(folder, documents=DOCUMENTS, **options):
+def their_scores(folder, documents=DOCUMENTS, query=QUERY, **options):
     from sentence_transformers import CrossEncoder
 
-    pairs = [(QUERY, document) for document in documents]
+    pairs = [(query, document) for document in documents]
     logits = CrossEncoder(str(folder)).predict(pairs, activation_fn=torch.nn.Identity(), **options)
     return pytest.approx((logits if logits.ndim == 1 else logits[:, 1] - logits[:, 0]).tolist(), abs=1e-4)
 
@@ -117,6 +118,15 @@ def test_an_instruction_is_their_prompt_and_a_long_document_is_cut_as_there(save
     long = ["the red cat" + " sees a tree" * 100]
     for name in ("two words", "ettin"):
         assert Reranker(saved(name)).score(QUERY, long) == their_scores(saved(name), long)
+        query = "a big dog " * 45  # over half the length, and the pair fits
+        assert Reranker(saved(name)).score(query, ["fish"]) == their_scores(saved(name), ["fish"], query)
+
+
+def test_a_stored_run_keeps_the_input_that_it_was_trained_with(saved, tmp_path):
+    tiny.save_adapter(saved("two words"), tmp_path)
+    stored = {"task": "rerank", "scorer": "yes-no", "max_length": 99, "template": tiny.TEMPLATE, "answers": [300, 301]}
+    (tmp_path / "zeroloop.json").write_text(json.dumps(stored))
+    assert Reranker(tmp_path).spec == Spec("yes-no", 99, tiny.TEMPLATE, answers=(300, 301))
 
 
 @pytest.fixture(scope="module")

@@ -147,9 +147,13 @@ class InputBuilder:
 
     def _truncate(self, runs: list[Run], has_own_instruction: bool) -> None:
         """Cap the query and a row's own instruction. Then cut the documents, and only after them the other texts."""
+        query_cap = self.query_cap
+        if self.spec.spares_query and not self.spec.max_query_length:
+            others = [run for run in runs if run.field != "query"]
+            query_cap = max(query_cap, self.spec.max_length - _length(others))
         for run in runs:
             if run.field == "query":
-                del run.ids[self.query_cap :]
+                del run.ids[query_cap:]
             elif run.field == "instruction" and has_own_instruction:
                 del run.ids[self.spec.max_length // 2 :]
         over = _length(runs) - self.spec.max_length

@@ -31,6 +31,7 @@ class Spec:
     trimmed: tuple[str, ...] = ()  # the fields whose text loses the white space at its ends
     query_prefix: str = ""  # goes before the query where there is no template
     head: tuple[dict[str, Any], ...] = ()  # the layers after a bare backbone, as `pooled.Head` takes them
+    spares_query: bool = False  # without `max_query_length`, a query keeps whatever room its document leaves
 
     @property
     def fingerprint(self) -> str:

@@ -138,7 +138,9 @@ def _new_spec(
     _refuse_idle_flags(cfg, source, scorer)
 
     is_reranker = bool(layout or convention) or not _is_language_model(source.config)
-    spec = Spec(scorer, _default_length(source, layout, scorer, is_reranker), head=layout.head if layout else ())
+    spec = Spec(scorer, _default_length(source, layout, scorer, is_reranker))
+    if layout:
+        spec = replace(spec, head=layout.head, spares_query=True)  # sentence-transformers cuts no pair that fits
     prompt = _first_prompt(cfg, source, scorer, layout, convention)
     spec = _with_prompt(spec, prompt)
     if scorer == "cross-encoder":
