@@ -96,7 +96,9 @@ def main(cfg: Config, scratch: Path) -> None:
     rows = []
     for at, (stage, full) in enumerate(kinds):
         (scratch / str(at)).mkdir()
-        counts = campaign([*shared, "--zero", stage, full], len(range(at, cfg.kills, len(kinds))), scratch / str(at), rng)
+        counts = campaign(
+            [*shared, "--zero", stage, full], len(range(at, cfg.kills, len(kinds))), scratch / str(at), rng
+        )
         rows.append({"stage": stage, "full": full == "--full", **counts})
     common.report("crash", rows)
     sys.exit(any(row["bit-identical"] != row["runs"] for row in rows))

@@ -66,7 +66,9 @@ def _model(base: str, adapter: str) -> torch.nn.Module:
         model = transformers.LlamaForCausalLM(config)
     if adapter == "full":
         return model
-    return peft.get_peft_model(model, peft.LoraConfig(r=int(adapter), target_modules="all-linear", task_type="CAUSAL_LM"))
+    return peft.get_peft_model(
+        model, peft.LoraConfig(r=int(adapter), target_modules="all-linear", task_type="CAUSAL_LM")
+    )
 
 
 def _trainer_after_one_step(case: str) -> Trainer:
@@ -134,9 +136,7 @@ def _costs(contender: Contender, folder: Path) -> tuple[dict[str, float], object
     return costs, result
 
 
-def measure(
-    case: str, repeats: int, contenders: Callable[[Trainer], Contenders], check: Check
-) -> list[dict[str, Any]]:
+def measure(case: str, repeats: int, contenders: Callable[[Trainer], Contenders], check: Check) -> list[dict[str, Any]]:
     """Collective. One row for each contender, of which the first is ours."""
     world = distributed.start(Device())
     os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # or accelerate gives each rank every core

@@ -158,13 +158,14 @@ def out_of_memory_once(where):
         if len(calls) == 3:
             raise torch.OutOfMemoryError("CUDA out of memory")
 
-    def in_backward(module, inputs, output):
-        output.register_hook(fail)
+    def in_training(module, inputs, output):
+        if output.requires_grad:
+            fail() if where == "forward" else output.register_hook(fail)
 
     def built(*args):
         module = build(*args)
         middle = next(child for name, child in module.named_modules() if name.endswith("layer.0.output"))
-        middle.register_forward_hook(fail if where == "forward" else in_backward)
+        middle.register_forward_hook(in_training)
         return module
 
     with patch.object(lora_rerank, "build_model", built):

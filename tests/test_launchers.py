@@ -1,8 +1,10 @@
 """The recipe as users start it: `deepspeed`, `torchrun` and `python`."""
 
 import os
+import shutil
 import signal
 import socket
+import subprocess
 
 from engine.checkpoint import store
 from engine.distributed import free_port, usable_cores
@@ -66,6 +68,7 @@ def test_ending_the_deepspeed_command_saves_and_torchrun_goes_on(argv, tmp_path)
     assert steps == list(range(1, store.verify(out / "last")["step"] + 1))
 
 
+@pytest.mark.slow
 def test_two_hosts_of_which_only_the_first_has_the_run_folder(argv, tmp_path):
     hosts, port = [tmp_path / "first", tmp_path / "second"], free_port()
     options = dict(zip((word[2:] for word in argv[::2]), argv[1::2], strict=True)) | {"max_steps": 5, "dropout": 0.1}
@@ -106,3 +109,34 @@ def test_plain_python_exits_with_the_documented_codes(argv, tmp_path):
         with rig.process("python", RECIPE, *argv, log=log, cwd=tmp_path, **place) as refused:
             assert refused.wait(120) == 2
     assert log.read_text() == f"error: port {place['MASTER_PORT']} is busy: give the launcher another --master_port\n"
+
+
+@pytest.fixture
+def two_hosts():
+    """Two network namespaces with a cable between them. In each, the host's own name is a loopback address."""
+    names = [f"zeroloop-{os.getpid()}-{host}" for host in range(2)]
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode:
+        pytest.skip("this machine allows no network namespaces")
+    try:
+        commands = [f"netns add {names[1]}", f"link add cable netns {names[0]} type veth peer cable netns {names[1]}"]
+        for host, name in enumerate(names):
+            commands += [f"-n {name} address add 192.0.2.{host + 1}/24 dev cable"]
+            commands += [f"-n {name} link set cable up", f"-n {name} link set lo up"]
+        for command in commands:
+            subprocess.run(["ip", *command.split()], check=True)
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name])
+
+
+@pytest.mark.slow
+def test_hosts_whose_own_names_are_loopback_addresses_find_each_other(two_hosts, argv, tmp_path):
+    def host(rank, master):
+        place = {"RANK": rank, "LOCAL_RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": master, "MASTER_PORT": 29500}
+        command = ("ip", "netns", "exec", two_hosts[rank], rig.BIN / "python", RECIPE, *argv)
+        return rig.process(*command, log=tmp_path / "log", cwd=tmp_path, **place)
+
+    with host(0, "127.0.1.1") as first, host(1, "192.0.2.1") as second:  # as the master's name resolves on each
+        assert (first.wait(200), second.wait(30)) == (0, 0), (tmp_path / "log").read_text()
+    assert store.verify(tmp_path / "run/last")["step"] == 3
