@@ -136,7 +136,7 @@ def write(
         stage = world.on_main(lambda: staging.enter_context(store.staged(path)).absolute())
         writers = [0] if contents.is_adapter else _writers(stage, world)
         parcels = _parcels(snapshot, len(writers))
-        entries = {}
+        entries: dict[str, Any] = {}
         for first in range(0, len(parcels), len(writers)):
             dealt = dict(zip(writers, parcels[first:], strict=False))
             number = first + writers.index(world.rank) if world.rank in dealt else first

@@ -109,7 +109,7 @@ def _value(spec: Field[Any], hint: Any, phrase: list[str]) -> Any:
     if hint in (bool, bool | None) and is_bare:
         return phrase[0].replace("_", "-") == dashed(spec.name)  # else it starts with --no-
     try:
-        parsed = tyro.cli(_dataclass_of("Flag", [spec], {spec.name: hint}), args=phrase, console_outputs=False)
+        parsed: object = tyro.cli(_dataclass_of("Flag", [spec], {spec.name: hint}), args=phrase, console_outputs=False)
     except SystemExit:
         wanted = "no value" if hint is bool else f"a value of the form {_form(hint)}"
         raise UserError(f"{dashed(spec.name)} takes {wanted}, unlike in: {' '.join(phrase)}") from None

@@ -4,6 +4,8 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Iterable
+from typing import Any
 
 from engine.distributed.world import World
 
@@ -41,7 +43,7 @@ class StallWatch:
     def _find_the_stuck(self) -> None:
         store = self._world.store
         assert store is not None
-        groups = dist.distributed_c10d._world.pg_map  # DeepSpeed has some of its own
+        groups: Iterable[Any] = dist.distributed_c10d._world.pg_map  # DeepSpeed has some of its own
         entered = sum(group._get_sequence_number_for_group() for group in groups)
         store.set(f"entered/{self._world.rank}", str(entered))
         time.sleep(REPORT_SECONDS)

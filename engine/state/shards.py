@@ -80,7 +80,7 @@ def deliver(wanted: Mapping[int, Mapping[str, Shard]], world: World) -> dict[str
 def gather(shards: Mapping[str, Shard], world: World | None = None) -> dict[str, Tensor]:
     """Collective. Whole copies in host memory on rank 0, and {} elsewhere. One collective for each bucket and dtype."""
     world = world or distributed.current()
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for bucket in buckets(shards):
         tensors |= deliver({0: bucket}, world)
     return tensors

@@ -70,7 +70,7 @@ def _shards(engine: DeepSpeedEngine, master: Master, key: str, tensor: Tensor, t
 
 def master_shards(engine: DeepSpeedEngine) -> dict[str, Shard]:
     """This rank's live part of every trained parameter's fp32 weight, as `master/PARAMETER`."""
-    shards = {}
+    shards: dict[str, Shard] = {}
     for master in masters(engine):
         shards |= _shards(engine, master, "master", master.tensor, to_fill=False)
     return shards
@@ -109,7 +109,7 @@ def blank_state(engine: DeepSpeedEngine, saved_shapes: Mapping[str, Sequence[int
     """Give the optimizer zeros for the tensors that a checkpoint has, in place of its own, and return them to fill."""
     keys = sorted({name.partition("/")[0] for name in saved_shapes} - {"master"})
     inner = inner_optimizer(engine)
-    shards = {}
+    shards: dict[str, Shard] = {}
     for master in masters(engine):
         inner.state.pop(master.tensor, None)
         for key in keys:
