@@ -172,7 +172,7 @@ def test_settings_that_cannot_train_are_refused(model, adapter, rows, tmp_path):
     for message, outcome in zip(
         cases, rig.launch(2, *(base | change for change in cases.values()), ok=False), strict=True
     ):
-        assert message in outcome.error
+        assert message in str(outcome.error), outcome.output
 
 
 def _train(options):

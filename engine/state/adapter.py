@@ -57,8 +57,11 @@ def shipped_model(module: nn.Module) -> PeftModel | PreTrainedModel | None:
 def _find_places(model: PeftModel) -> dict[str, _Place]:
     """Ask PEFT which tensors go into its file, by showing it a stand-in for each."""
     from peft import get_peft_model_state_dict
+    from peft.tuners.tuners_utils import BaseTunerLayer
 
-    others = {name for name in model.peft_config if name != model.active_adapter}
+    layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
+    names = {name for layer in layers for name in layer._all_available_adapter_names()}
+    others = (names | set(model.peft_config)) - {model.active_adapter}  # such as a teacher's
     stand_ins, places = {}, {}
     for path, owner in model.named_modules(remove_duplicate=False):
         parent, _, last = path.rpartition(".")
