@@ -4,22 +4,26 @@ import argparse
 import functools
 import importlib.resources
 import sys
+from collections.abc import Callable
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
+from engine import files
 from engine.errors import BAD_INPUT, UserError
 
 
-def _recipes() -> dict[str, Any]:
+def _recipes() -> dict[str, Traversable]:
     found = importlib.resources.files("engine.recipes").iterdir()
-    return {file.name.removesuffix(".py"): file for file in found if file.name.endswith(".py") and file.name[0] != "_"}
+    scripts = (file for file in found if file.name.endswith(".py") and not file.name.startswith("_"))
+    return {file.name.removesuffix(".py"): file for file in scripts}
 
 
 def _copy(recipe: str, out: Path | None) -> None:
     target = out or Path(f"{recipe}.py")
     if target.exists():
         raise UserError(f"{target} exists: move it away, or name another file with --out")
-    target.write_bytes(_recipes()[recipe].read_bytes())
+    files.write_text(target, _recipes()[recipe].read_text(encoding="utf-8"))
     print(f"wrote {target}; see its flags with: python {target} --help")
 
 
@@ -53,35 +57,43 @@ def _plot(runs: list[Path], out: Path) -> None:
     print(f"wrote {out}")
 
 
-def main(argv: list[str] | None = None) -> None:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("zeroloop", description="A training engine with no Trainer.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(call: Any, help: str) -> Any:
-        sub = commands.add_parser(call.__name__.strip("_"), help=help, description=help)
-        sub.set_defaults(call=call)
-        return sub.add_argument
+    def command(name: str, call: Callable[..., None], purpose: str) -> argparse.ArgumentParser:
+        own = commands.add_parser(name, help=purpose, description=purpose)
+        own.set_defaults(call=call)
+        return own
 
-    add = command(_copy, "copy a recipe into the working directory, to run or to edit")
-    add("recipe", choices=sorted(_recipes()), type=lambda name: name.removesuffix(".py"))
-    add("--out", type=Path, help="the file to write (default: RECIPE.py)")
-    add = command(_inspect, "verify and describe a run, a checkpoint or any PEFT adapter")
-    add("path", type=Path)
-    add = command(_export, "merge a checkpoint into a model that stock transformers loads")
-    add("checkpoint", type=Path)
-    add("--out", type=Path, required=True, help="a new or empty folder")
-    add("--base", help="where the adapter's base model is now (default: where it was in training)")
-    add("--precision", choices=("fp32", "bf16", "fp16"), default="fp32", help="of the weights (default: fp32)")
-    add("--classifier", action="store_true", help="write a yes/no scorer as a one-label sequence classifier")
-    add("--trust-remote-code", action="store_true", help="run the code that comes with the base model")
-    add("--allow-pickle", action="store_true", help="load the base model's pickled weights")
-    add = command(_plot, "draw the loss, learning rate and dev metrics of runs")
-    add("runs", type=Path, nargs="+", metavar="RUN")
-    add("--out", type=Path, default=Path("plot.png"), help="the picture to write (default: plot.png)")
+    copy = command("copy", _copy, "copy a recipe into the working directory, to run or to edit")
+    copy.add_argument("recipe", choices=sorted(_recipes()), type=lambda name: name.removesuffix(".py"))
+    copy.add_argument("--out", type=Path, help="the file to write (default: RECIPE.py)")
 
-    arguments = vars(parser.parse_args(argv))
+    inspect = command("inspect", _inspect, "verify and describe a run, a checkpoint or any PEFT adapter")
+    inspect.add_argument("path", type=Path)
+
+    export = command("export", _export, "merge a checkpoint into a model that stock transformers loads")
+    export.add_argument("checkpoint", type=Path)
+    export.add_argument("--out", type=Path, required=True, help="a new or empty folder")
+    export.add_argument("--base", help="where the adapter's base model is now (default: where it was in training)")
+    export.add_argument("--precision", choices=("fp32", "bf16", "fp16"), default="fp32", help="default: fp32")
+    export.add_argument("--classifier", action="store_true", help="write a yes/no scorer as a one-label classifier")
+    export.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the base model")
+    export.add_argument("--allow-pickle", action="store_true", help="load the base model's pickled weights")
+
+    plot = command("plot", _plot, "draw the loss, learning rate and dev metrics of runs")
+    plot.add_argument("runs", type=Path, nargs="+", metavar="RUN")
+    plot.add_argument("--out", type=Path, default=Path("plot.png"), help="the picture to write (default: plot.png)")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    """Run a subcommand. A user's mistake is one line and exit code 2."""
+    arguments = vars(_parser().parse_args(argv))
+    call = arguments.pop("call")
     try:
-        arguments.pop("call")(**arguments)
+        call(**arguments)
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(BAD_INPUT)
