@@ -201,7 +201,8 @@ def test_qlora_equals_stock_peft_on_the_same_base_and_resumes(tmp_path):
     for case, outcome in zip(many, outcomes, strict=False):
         spared = {"llm_int8_skip_modules": ["lm_head", "classifier", "bert.pooler"]}
         bits = T.BitsAndBytesConfig(**spared, **NF4 if case["quantize"] == "nf4" else {"load_in_8bit": True})
-        assert_as_stock(case, outcome, 1e-4 if case["quantize"] == "nf4" else 2e-3, quantization_config=bits)
+        one_step = 1 / 127  # a last-digit difference can round an activation to the next 8-bit value
+        assert_as_stock(case, outcome, 1e-4 if case["quantize"] == "nf4" else one_step, quantization_config=bits)
     for at in (len(many), len(many) + 3):
         unbroken, stopped, resumed = outcomes[at : at + 3]
         assert not unbroken.error and stopped.error and "resuming at step 2" in resumed.output, unbroken.error
