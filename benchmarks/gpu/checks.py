@@ -160,42 +160,71 @@ def planned_memory(work: Work, layout: str) -> list[Row]:
     return [run.against_plan(f"{work.name}, {layout}", peak_bytes())]
 
 
-def host_syncs(work: Work) -> list[Row]:
-    """From a step's first call to its update, the host must never wait for the GPU. Attention must take the kernel."""
-    if not CUDA:
-        return [Row("host syncs", work.name, None, "needs a GPU")]
-    places = Counter[str]()
-    layouts: list[attention.Layout] = []
-    updates: list[None] = []
+class _SyncWatch:
+    """Notes where the host waits for the GPU, from each step's first call until its update."""
 
-    def note(message: Warning | str, *_: object, **__: object) -> None:
-        frames = [frame for frame in traceback.extract_stack()[:-1] if not frame.filename.endswith("warnings.py")]
-        in_update = any(frame.name == "step" and "deepspeed" in frame.filename for frame in frames)
-        if "called a synchronizing" in str(message) and not in_update:
-            own = [frame for frame in frames if Path(frame.filename).is_relative_to(ROOT)][-1]
-            places[" from ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in (frames[-1], own))] += 1
+    def __init__(self) -> None:
+        self.places = Counter[str]()
+        self.updates = 0
+        self.calls = 0
+        self.is_on = False
+        self.synchronize = torch.cuda.synchronize
 
-    def watch(module: nn.Module, _: object) -> None:
-        if updates and isinstance(module, deepspeed.DeepSpeedEngine):  # the first step may check and warm up
-            warnings.showwarning = note
+    def install(self) -> None:
+        """For the rest of this process. torch warns of every wait but an explicit one for the whole device."""
+        nn.modules.module.register_module_forward_pre_hook(self._before_call)
+        vars(torch.cuda)["synchronize"] = self._on_synchronize
+
+    def after_update(self) -> None:
+        """Stop watching until the next step."""
+        self.updates += 1
+        self.is_on = False
+        torch.cuda.set_sync_debug_mode("default")
+
+    def _before_call(self, module: nn.Module, _: object) -> None:
+        if self.updates and isinstance(module, deepspeed.DeepSpeedEngine):  # the first step may warm up
+            self.calls += 1
+            self.is_on = True
+            warnings.showwarning = self._on_warning
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
 
-    def rest() -> None:
-        updates.append(None)
-        torch.cuda.set_sync_debug_mode("default")
+    def _on_warning(self, message: Warning | str, *_: object, **__: object) -> None:
+        if "called a synchronizing" in str(message):
+            self._note()
+
+    def _on_synchronize(self, device: torch.device | None = None) -> None:
+        self._note()
+        self.synchronize(device)
+
+    def _note(self) -> None:
+        frames = [frame for frame in traceback.extract_stack()[:-2] if not frame.filename.endswith("warnings.py")]
+        in_update = any(frame.name == "step" and "deepspeed" in frame.filename for frame in frames)
+        if self.is_on and not in_update:
+            ours = [frame for frame in frames if Path(frame.filename).is_relative_to(ROOT)]
+            names = (f"{Path(frame.filename).name}:{frame.lineno}" for frame in (frames[-1], ours[-1]))
+            self.places[" from ".join(names)] += 1
+
+
+def host_syncs(work: Work) -> list[Row]:
+    """Within a step the host must never wait for the GPU, and attention must take the variable-length kernel."""
+    if not CUDA:
+        return [Row("host syncs", work.name, None, "needs a GPU")]
+    took_kernel = False
 
     def attend(*args: Any, layout: attention.Layout, **options: Any) -> tuple[Tensor, None]:
-        layouts[:] = [layout]
-        return attention.packed_attention(*args, layout=layout, **options)
+        nonlocal took_kernel
+        result = attention.packed_attention(*args, layout=layout, **options)
+        took_kernel = watch.is_on and "padded" not in vars(layout)
+        return result
 
     transformers.AttentionInterface.register(attention.NAME, attend)
-    nn.modules.module.register_module_forward_pre_hook(watch)
-    Run(work, work.rows(24), "--batch-size", 8, "--micro-tokens", 2 * SMALL_CALL).train(rest)
-    assert warnings.showwarning is note, "no step was watched"
-    found = ", ".join(f"{count} at {place}" for place, count in places.items())
-    took_kernel = bool(layouts) and "ragged" in vars(layouts[0])
+    watch = _SyncWatch()
+    watch.install()
+    Run(work, work.rows(32), "--batch-size", 8, "--micro-tokens", 2 * SMALL_CALL).train(watch.after_update)
+    assert watch.calls, "no step was watched"
+    found = ", ".join(f"{count} at {place}" for place, count in watch.places.items())
     return [
-        Row("host syncs", work.name, not places, found or "none", dict(places)),
+        Row("host syncs", work.name, not watch.places, found or f"none in {watch.calls} calls", dict(watch.places)),
         Row("attention", work.name, took_kernel, "variable-length flash" if took_kernel else "fell back"),
     ]

@@ -171,6 +171,7 @@ def deepspeed_config(cfg: Options, model: nn.Module | None = None) -> dict[str, 
         "bf16": {"enabled": cfg.precision == "bf16"},
         "fp16": {"enabled": cfg.precision == "fp16"},
         "zero_optimization": sharding,
+        "timers": {"throughput": {"enabled": False}},  # it would wait for the GPU before every forward call
         "zero_allow_untested_optimizer": True,  # zero.adopt refuses those that can't be sharded
         "zero_force_ds_cpu_optimizer": False,  # torch's optimizers need no compiler
     }
