@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from engine import log
 from engine.config.settings import POSITIVE, Settings, dashed, flag
 from engine.errors import UserError
 
@@ -22,6 +23,15 @@ class Model(Settings):
     max_length: int | None = flag(None, "Longest sequence in tokens. None: what suits the model.", POSITIVE)
     trust_remote_code: bool = flag(False, "Run the code that comes with a model.", free=True)
     allow_pickle: bool = flag(False, "Load pickled weights.", free=True)
+    began_unchecked: bool = flag(
+        False, "A release without today's checks began the run.", free=True, hidden=True, formerly=True
+    )
+
+    def refuse(self, problem: str) -> None:
+        """Refuse a model for a new run. One that was begun before the check existed must go on, so it is warned."""
+        if not self.began_unchecked:
+            raise UserError(problem)
+        log.warn_once(problem)
 
 
 @dataclass(frozen=True, kw_only=True)

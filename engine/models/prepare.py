@@ -32,7 +32,7 @@ def ready(module: ModuleT, cfg: Options) -> ModuleT:
     _set_dropout(module, cfg.dropout, cfg.fast)
     model = next((child for child in module.modules() if isinstance(child, PreTrainedModel)), None)
     if model is not None:
-        _check_trainable(model, cfg.precision, cfg.full)
+        _check_trainable(model, cfg)
         if cfg.grad_checkpoint:
             _recompute_activations(model)
     if cfg.zero in (1, 2):
@@ -69,13 +69,13 @@ def _set_dropout(module: nn.Module, chance: float | None, fast: bool) -> None:
             child.__class__ = Dropout
 
 
-def _check_trainable(model: PreTrainedModel, precision: str, full: bool) -> None:
-    if full and quantize.is_quantized(model):
+def _check_trainable(model: PreTrainedModel, cfg: Options) -> None:
+    if cfg.full and quantize.is_quantized(model):
         raise UserError("quantised weights can't train: leave out --full, and an adapter trains beside them")
     # transformers keeps these in fp32, but DeepSpeed casts a whole model.
     delicate = [name for name, _ in model.named_parameters() if matches(name, model._keep_in_fp32_modules or ())]
-    if precision == "fp16" and delicate:
-        raise UserError(f"{type(model).__name__} overflows in fp16, at {delicate[0]}: use --precision bf16 or fp32")
+    if cfg.precision == "fp16" and delicate:
+        cfg.refuse(f"{type(model).__name__} overflows in fp16, at {delicate[0]}: use --precision bf16 or fp32")
     for name in getattr(model, "new_modules", ()):
         if not parts.trains(model.get_submodule(name)):
             log.warn_once(f"{name} is not from the base model, and it is frozen")

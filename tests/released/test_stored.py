@@ -2,10 +2,14 @@
 
 import json
 
+from engine import models
+from engine.config import flags
+from recipes import prompt_tune
 from released import runs, stored_runs
 
 import pytest
 import rig
+import tiny
 
 
 def test_stored_runs_resume(tmp_path, monkeypatch):
@@ -34,3 +38,10 @@ def test_a_stored_search_resumes(tmp_path, monkeypatch):
     found, released = (json.loads((folder / "trials.json").read_text())["trials"] for folder in (out, expected))
     for ours, theirs in zip(found, released, strict=True):
         assert ours | {"trial": ""} == pytest.approx(theirs | {"trial": ""})
+
+
+def test_a_stored_run_is_warned_of_what_a_new_one_is_refused_for(tmp_path, monkeypatch, capsys):
+    stored_runs.work_in_a_copy(tmp_path, monkeypatch)
+    stored = flags.parse(prompt_tune.Config, ["--out", "runs/prompt", "--precision", "fp16"])
+    models.ready(tiny.build("t5"), stored)
+    assert "warning: T5ForConditionalGeneration overflows in fp16" in capsys.readouterr().out
