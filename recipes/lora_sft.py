@@ -10,6 +10,7 @@ from typing import NamedTuple
 from engine import distributed, log, models, optim, schedule, state
 from engine.batches import MicroBatch, Steps
 from engine.checkpoint import Checkpoints
+from engine.checkpoint.writing import SideFiles
 from engine.config import POSITIVE, Lora, Options, flag, flags, identify, resolve, run_path
 from engine.config.ds_config import deepspeed_config
 from engine.data.index import Rows
@@ -51,7 +52,8 @@ def build_model(cfg: Config, source: models.Source, data: Data, adapter: lora.Ad
     chat = data.encoder.chat
     base = models.load(source, cfg, AutoModelForCausalLM)  # already partitioned under ZeRO-3
     new_ends = stopping.add_turn_ends(base, chat, data.train)
-    adapted = lora.attach(base, cfg, adapter, tokens=new_ends if cfg.train_turn_ends else ())
+    trains_ends = cfg.train_turn_ends and not cfg.hot_modules
+    adapted = lora.attach(base, cfg, adapter, tokens=new_ends if trains_ends else ())
     model = models.ready(TokenLosses(adapted, data.encoder.packer), cfg)
     stopping.report(new_ends, model, chat)
     return model
@@ -144,11 +146,10 @@ def main(cfg: Config) -> Path:
         return run_path(cfg)
 
     plan = schedule.plan(len(data.train), vars(cfg))
-    fixed = {"data": data.train, "base model": source, "input format": data.encoder}
-    identity = identify(cfg, plan, fixed, data.dev, recipe=__file__)
-    side_files = [chat.save]
-    if cfg.full:
-        side_files.insert(0, source.copy_tokenizer)
+    identity = identify(
+        cfg, plan, {"data": data.train, "base model": source, "input format": encoder}, data.dev, recipe=__file__
+    )
+    side_files: list[SideFiles] = [source.copy_tokenizer, chat.save] if cfg.full else [chat.save]
     with Checkpoints(run_path(cfg), identity, world, cfg.keep, side_files) as checkpoints:
         adapter = lora.starting_adapter_of(cfg.init_from, checkpoints.newest, world)
         model = build_model(cfg, source, data, adapter)

@@ -155,7 +155,8 @@ def test_rewritten_histories_and_a_new_end_of_turn_have_the_stock_gradients(mode
     ]
     for case, outcome in zip(many, rig.launch(2, *many), strict=True):
         tokenizer = AutoTokenizer.from_pretrained(case["model"], chat_template=case["chat_template"].read_text())
-        stock = reference.trainable(case["model"], outcome.out / "first")
+        stock = peft.PeftModel.from_pretrained(tiny.stock(case["model"]), outcome.out / "first", is_trainable=True)
+        stock.eval()
         expected = turn_by_turn(stock, tokenizer, [row["messages"] for row in rows])
         found = rig.gradients(outcome.out)
         assert rig.history(outcome.out)[0]["loss"] == pytest.approx(expected.item(), rel=1e-5)
@@ -201,14 +202,14 @@ def test_a_run_keeps_its_first_day(model, tmp_path):
     (tmp_path / "dated").write_text("{{ strftime_now('%d %B %Y') }}" + tiny.CHAT)
     common = {"recipe": "lora_sft", "model": model("llama"), "train": tiny.write(tmp_path / "rows", tiny.chats(4))}
     common |= {"chat_template": tmp_path / "dated", "max_steps": 3, "out": tmp_path / "run"}
-    _, resumed, later = rig.launch(
+    today = datetime.date.today().isoformat()
+    _, resumed, later, unbroken = rig.launch(
         1,
         common | {"stop_at": 1},
         common | {"patches": a_year_later},
         common | {"patches": a_year_later, "out": tmp_path / "later"},
+        common | {"patches": a_year_later, "out": tmp_path / "unbroken", "day": today},
     )
-    day = json.loads((resumed.out / "config.json").read_text())["day"]
-    assert datetime.date.today() - datetime.date.fromisoformat(day) <= datetime.timedelta(1)
-    (unbroken,) = rig.launch(1, common | {"day": day, "out": tmp_path / "unbroken"})
+    assert json.loads((resumed.out / "config.json").read_text())["day"] == today
     rig.assert_same_run(resumed.out, unbroken.out)
     assert rig.history(later.out)[0]["loss"] != rig.history(unbroken.out)[0]["loss"]

@@ -22,6 +22,10 @@ def chat_model(checkpoint: str, base: str | None = None, **settings: Any) -> exp
     def finish(merged: PreTrainedModel, folder: Path) -> PreTrainedModel:
         model = job.finish(merged, folder)
         stop_at(model, chat, list(ends))
+        if model.get_output_embeddings().weight is model.get_input_embeddings().weight:
+            # Rows that trained in a tied embedding leave it tied, and the weight is then saved once.
+            model.config.tie_word_embeddings = True
+            model.config.get_text_config().tie_word_embeddings = True
         return model
 
     return job._replace(finish=finish)
