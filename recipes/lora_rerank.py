@@ -3,6 +3,7 @@
 With no flags it trains MiniLM on code search over Python's standard library.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -152,11 +153,10 @@ def main(cfg: Config) -> Path:
         return run_path(cfg)
 
     plan = schedule.plan(len(data.train), vars(cfg))
-    fixed = {"data": data.train, "base model": source, "input format": spec}
-    identity = identify(cfg, plan, fixed, data.dev, recipe=__file__)
-    side_files = [spec.save]
-    if cfg.full:
-        side_files.insert(0, source.copy_tokenizer)
+    identity = identify(
+        cfg, plan, {"data": data.train, "base model": source, "input format": spec}, data.dev, recipe=__file__
+    )
+    side_files: list[Callable[[Path], None]] = [source.copy_tokenizer, spec.save] if cfg.full else [spec.save]
     with Checkpoints(run_path(cfg), identity, world, cfg.keep, side_files) as checkpoints:
         adapter = lora.starting_adapter_of(cfg.init_from, checkpoints.newest, world)
         model = build_model(cfg, source, builder, adapter)

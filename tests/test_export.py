@@ -4,10 +4,10 @@ import os
 import shutil
 from unittest.mock import patch
 
-from engine import cli
+from engine import cli, files
 from engine.checkpoint import store
 from engine.errors import UserError
-from engine.models import export
+from engine.models import export, on_disk
 from engine.rerank import Reranker
 from engine.rerank import export as reranking
 
@@ -213,3 +213,19 @@ def test_the_first_format_gives_up_what_trained_beside_from_its_masters(model, t
         store.seal(folder, {"step": 2})
     assert "does not apply `gate.weight`" in export_to(tmp_path / "out", folder)
     assert rig.tensors(tmp_path / "out", "beside")["gate.weight"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(("kind", "options"), [("llama", {}), ("gpt2", {}), ("bert", {"use_dora": True})])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_model_larger_than_memory_is_exported_alike(kind, options, precision, model, tmp_path, monkeypatch, capsys):
+    base = shutil.copytree(model(kind), tmp_path / "base")
+    tiny.stock(base).bfloat16().save_pretrained(base)
+    tiny.save_adapter(base, tmp_path / "adapter", **options)
+    export_to(tmp_path / "in memory", tmp_path / "adapter", "--precision", precision)
+    monkeypatch.setattr(on_disk, "host_memory", lambda: 0)
+    monkeypatch.setattr(on_disk, "SHARD_BYTES", 8000)
+    export_to(tmp_path / "on disk", tmp_path / "adapter", "--precision", precision)
+    assert "too large for this host's memory" in capsys.readouterr().out
+    assert len(list((tmp_path / "on disk").glob("*.safetensors"))) > 1
+    rig.assert_close(rig.tensors(tmp_path / "on disk"), rig.tensors(tmp_path / "in memory"), 0)
+    assert not list(files.cache_dir("export").iterdir())

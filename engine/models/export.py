@@ -9,7 +9,7 @@ from engine import distributed, files, log, models
 from engine.checkpoint import store
 from engine.config import DTYPES, Options
 from engine.errors import UserError
-from engine.models import card, lora
+from engine.models import card, lora, on_disk
 
 import peft
 import torch
@@ -73,7 +73,8 @@ def language_model(checkpoint: str, base: str | None = None, **settings: Any) ->
     if source.config.is_encoder_decoder or not source.is_decoder or is_classifier:
         raise UserError(f"{checkpoint} is neither a reranker nor a causal LM: merge it with PEFT's merge_and_unload")
     auto = transformers.AutoModelForCausalLM
-    model = lora.attach(models.load(source, cfg, auto), cfg, adapter).eval()
+    with on_disk.in_fp32(source, cfg.quantize) as readable:
+        model = lora.attach(models.load(readable, cfg, auto), cfg, adapter).eval()
     ids = torch.tensor([source.tokenizer.text("The sum of two and three is five, and a week has seven days.")])
 
     def finish(merged: PreTrainedModel, folder: Path) -> PreTrainedModel:
@@ -107,7 +108,7 @@ def export(
         was_quantized = models.is_quantized(job.model)
 
         job.source.copy_tokenizer(stage)
-        job.finish(merge(job.model), stage).to(DTYPES[precision]).save_pretrained(stage)
+        _save(job, stage, DTYPES[precision], on_disk.is_needed(job.source) and not was_quantized)
         comparison = _compare(job.outputs(stage), job.expected, precision, was_quantized)
 
         beside = store.trained_beside(checkpoint)
@@ -121,6 +122,16 @@ def export(
     for text in warning:
         log.warn(text)
     log.say(f"the model is in {out}")
+
+
+def _save(job: Job, stage: Path, dtype: torch.dtype, is_large: bool) -> None:
+    if not is_large:
+        job.finish(merge(job.model), stage).to(dtype).save_pretrained(stage)
+        return
+    on_disk.merge_layers(job.model)
+    model = job.finish(merge(job.model), stage)
+    on_disk.cast(model, dtype)
+    model.to(dtype).save_pretrained(stage, max_shard_size=on_disk.SHARD_BYTES)
 
 
 def _compare(found: Tensor, expected: Tensor, precision: str, was_quantized: bool) -> str:

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from engine import distributed, models
+from engine.config import Options
 from engine.data import pictures
 from engine.errors import UserError
-from engine.models import card
+from engine.models import card, on_disk
 from engine.models.export import Job
 from engine.packing import Tokens
 from engine.rerank import evaluation, layouts, pooled, scorers, templates
@@ -41,9 +42,17 @@ def reranker(checkpoint: str, classifier: bool = False, **settings: Any) -> Job:
 
     `settings` are those of `Reranker`.
     """
-    ours = Reranker(checkpoint, distributed.alone("cpu"), precision="fp32", fast=False, **settings)
+    ours = _MayBeLarge(checkpoint, distributed.alone("cpu"), precision="fp32", fast=False, **settings)
     export = _Export(ours, classifier, bool(settings.get("trust_remote_code")))
     return Job(ours.source, ours.scorer.model, export.expected(), export.outputs, export.usage(), export.finish)
+
+
+class _MayBeLarge(Reranker):
+    """Its weights stay on disk where they would not fit in memory."""
+
+    def _load_base(self, cfg: Options) -> PreTrainedModel:
+        with on_disk.in_fp32(self.source, cfg.quantize) as readable:
+            return scorers.load_base(readable, self.spec, cfg)
 
 
 class _Export:

@@ -19,6 +19,7 @@ from engine.rerank.groups import Group, Item
 from engine.rerank.inputs import InputBuilder
 
 import torch
+from transformers import PreTrainedModel
 
 Content = str | Mapping[str, object]  # a text, or a dict with `text` and `image`
 
@@ -72,12 +73,15 @@ class Reranker:
         budget = cfg.micro_tokens or _MICRO_TOKENS.get(device.type, _MICRO_TOKENS["cpu"])
         self.builder = InputBuilder(self.source, self.spec, packer, budget)
 
-        loaded = scorers.load_base(self.source, self.spec, cfg)
+        loaded = self._load_base(cfg)
         if loaded.new_modules and not adapter:
             raise UserError(f"--model {model} has no trained {loaded.new_modules[0]}: its scores would be random")
         adapted = lora.attach(loaded, cfg, adapter).requires_grad_(False)
         torch.nn.Module.to(adapted, device)  # transformers' own `to` refuses some quantised models
         self.scorer = scorers.wrap(adapted, self.builder, cfg).eval()
+
+    def _load_base(self, cfg: Options) -> PreTrainedModel:
+        return scorers.load_base(self.source, self.spec, cfg)
 
     @classmethod
     def from_flags(
