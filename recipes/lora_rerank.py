@@ -19,6 +19,7 @@ from engine.packing import Packer
 from engine.rerank import evaluation, groups, losses, scorers, templates, training
 from engine.rerank.inputs import InputBuilder
 from engine.rerank.options import Reranking
+from engine.rerank.scorers import Scorer
 from engine.rerank.vision.parts import choose_parts, part_rates
 from engine.sampler import MegaBatchSampler
 from engine.schedule import Plan
@@ -49,11 +50,11 @@ def choose_input(cfg: Config, source: models.Source, data: Data) -> templates.Sp
     return templates.choose(cfg, source, saved, data.train.instruction, pictures=pictures, adapter=cfg.init_from)
 
 
-def build_model(cfg: Config, source: models.Source, builder: InputBuilder, adapter: lora.Adapter | None) -> nn.Module:
+def build_model(cfg: Config, source: models.Source, builder: InputBuilder, adapter: lora.Adapter | None) -> Scorer:
     """A module that gives one score for each candidate of a micro-batch."""
-    model = scorers.load_base(source, builder.spec, cfg)  # already partitioned under ZeRO-3
-    parts = choose_parts(model, builder.family, cfg, cfg.full)  # of a model that has a vision tower
-    model = lora.attach(model, cfg, adapter, parts.whole, parts.frozen)
+    base = scorers.load_base(source, builder.spec, cfg)  # already partitioned under ZeRO-3
+    parts = choose_parts(base, builder.family, cfg, cfg.full)  # of a model that has a vision tower
+    model: nn.Module = lora.attach(base, cfg, adapter, parts.whole, parts.frozen)
     scorer = scorers.wrap(model, builder, cfg)
     return models.ready(scorer, cfg)
 
@@ -85,7 +86,7 @@ def save_is_due(cfg: Config, checkpoints: Checkpoints, step: int) -> bool:
     return checkpoints.is_evaluated(step) or checkpoints.minutes_since_save() > 10
 
 
-def train(cfg: Config, world: World, plan: Plan, data: Data, model: nn.Module, checkpoints: Checkpoints) -> None:
+def train(cfg: Config, world: World, plan: Plan, data: Data, model: Scorer, checkpoints: Checkpoints) -> None:
     """The loop. Kill it at any moment, and the same command goes on from the last checkpoint."""
     sampler = MegaBatchSampler(len(data.train), cfg.batch_size, cfg.seed, data.train.is_text_only)
     parameters = optim.groups(model, cfg.lr, cfg.weight_decay, part_rates(model.builder.family, cfg))

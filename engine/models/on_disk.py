@@ -79,7 +79,7 @@ def _copy_in_fp32(folder: Path, target: Path) -> None:
         shards[-1].append(name)
         size += 4 * torch.Size(file.get_slice(name).get_shape()).numel()
 
-    places = {}
+    places: dict[str, str] = {}
     for number, names in enumerate(shards):
         path = target / f"model-{number:05}.safetensors"
         store.write_tensors(path, {name: _widened(stored[name].get_tensor(name)) for name in names}, False)

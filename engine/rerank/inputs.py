@@ -50,16 +50,16 @@ class Part:
 
 
 class InputBuilder:
-    """Encodes groups for one model, in pieces of at most `budget` tokens.
+    """Encodes groups for one model, in pieces of at most `budget` tokens. None is room for one sequence.
 
     With `pointwise`, pairs are weighted equally and never wait for their group.
     """
 
-    def __init__(self, source: Source, spec: Spec, packer: Packer, budget: int, pointwise: bool = True) -> None:
+    def __init__(self, source: Source, spec: Spec, packer: Packer, budget: int | None, pointwise: bool = True) -> None:
         self.tokenizer = source.tokenizer
         self.spec = spec
         self.packer = packer
-        self.budget = budget
+        self.budget = budget or spec.max_length
         self.pointwise = pointwise
         self.family = vision.family(source, spec.image_tokens) if spec.scorer == "vision" else None
         self.frame = source.tokenizer.frames[2]
