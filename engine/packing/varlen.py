@@ -6,6 +6,7 @@ its last key. So a sequence whose prefix was computed by another brings all its 
 
 import inspect
 from collections.abc import Sequence
+from typing import Any
 
 from engine.packing.transfer import to_device
 
@@ -16,7 +17,8 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention.varlen import varlen_attn
 
 # The kernel has always taken fewer key heads than query heads; since torch 2.13 it must be told.
-_GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+_MUST_BE_TOLD = "enable_gqa" in inspect.signature(varlen_attn).parameters
+_GROUPED_HEADS: dict[str, Any] = {"enable_gqa": True} if _MUST_BE_TOLD else {}
 _UNLIMITED = -1
 
 
