@@ -110,10 +110,11 @@ def test_a_folder_of_parts_is_read_whole():
     assert [group.docs[0].text for group in read(RERANK / "folder-of-parts", split="train")] == [TRAM, BEES]
 
 
-def test_a_backup_is_not_the_corpus_in_a_folder_or_a_zip(tmp_path):
+def test_a_backup_is_not_the_corpus_in_a_folder_or_a_zip(tmp_path, capsys):
     archive = shutil.make_archive(tmp_path / "beir", "zip", RERANK, "beir-with-backup")
     for source in (RERANK / "beir-with-backup", archive):
         assert [docs for _, docs, _ in plain(read(source, split="train"))] == [[BEES, WASPS], [TRAM, FERRIES]]
+        assert "corpus.bak.jsonl" in capsys.readouterr().out.partition("left out")[2]
 
 
 def test_candidates_given_as_ids_are_looked_up_or_pointed_out(tmp_path, capsys):

@@ -1,8 +1,10 @@
 """Containers, folders, globs and the hub, under any format; the index on several cores; a row format of one's own."""
 
 import json
+import multiprocessing
 import os
 import runpy
+import time
 import zipfile
 from pathlib import Path
 
@@ -13,9 +15,11 @@ from engine.errors import UserError
 from engine.rerank import groups
 
 import openpyxl
+import psutil
 import pyarrow
 import pyarrow.feather
 import pytest
+import rig
 import tiny
 from test_readers import EXPECTED, HEADER, PAIRS, RECORDS, lines, plain, read, table
 from xopen import xopen
@@ -102,6 +106,7 @@ def test_parquets_added_nulls_are_dropped():
         ("notes.md", "# Bees\n\nThey make honey, and wax.\n", "is a document"),
         ("rows.csv", "<!DOCTYPE html>\n<html>Sign in, please</html>\n", "is a web page"),
         ("rows.txt", "```\na text\n```\n", "code fence"),
+        ("rows.json", '{"text":{"0":"a","1":"b"}}', "orient='records'"),
     ],
 )
 def test_what_holds_no_rows_is_refused(name, content, cause, tmp_path):
@@ -191,6 +196,28 @@ def test_several_cores_give_what_one_gives(tmp_path, monkeypatch, capsys):
     assert len(built) == 3699
     assert ":2002: one document is both" in found[1][-1] and ":2003: not read: hint" in found[1][-1]
     assert set(parallel.ordered_map(lambda _: os.getpid(), range(1500))) > {os.getpid()}
+
+
+def test_workers_end_with_a_killed_reader(monkeypatch):
+    monkeypatch.setattr(parallel, "usable_cores", lambda: 2)
+    context = multiprocessing.get_context("fork")
+    has_workers = context.Event()
+
+    def read_and_wait():
+        for pid in parallel.ordered_map(lambda _: os.getpid(), range(10_000)):
+            if pid != os.getpid():
+                has_workers.set()
+                time.sleep(600)
+
+    reader = context.Process(target=read_and_wait)
+    reader.start()
+    has_workers.wait(60)
+    workers = psutil.Process(reader.pid).children()
+    reader.kill()
+    for _ in range(600):
+        if rig.alive(workers):
+            time.sleep(0.1)
+    assert len(workers) == 2 and not rig.alive(workers)
 
 
 def test_a_recipes_own_format_is_read_again_when_its_code_changes(tmp_path):

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 from engine import files, log
 from engine.data import jsons, sources, tables
@@ -24,6 +24,7 @@ from xopen import xopen
 MAX_ROW = 1 << 25  # characters
 _MEGABYTE = 1 << 20
 _DOCUMENTS = (".md", ".markdown", ".rst", ".html", ".htm", ".xml", ".rtf", ".pdf", ".docx", ".doc")
+_PANDAS_BY_COLUMN = re.compile(r'\{("columns":\[|"\d+":\{|"[^"]*":\{"\d+":)')
 _WRONG_BEGINNINGS = {
     "version https://git-lfs": "is a Git LFS pointer, and the data was not downloaded: run git lfs pull",
     "<!doctype html": "is a web page: download the raw file",
@@ -77,6 +78,8 @@ def _text_records(path: Path, suffix: str, hints: Hints) -> Iterator[Record]:
             raise UserError(f"{path} {problem}")
     if head[:200].count("\0") > len(head[:200]) / 10:
         raise UserError(f"{path} is not text, or is UTF-16 with no byte-order mark: name that with --encoding utf-16le")
+    if _PANDAS_BY_COLUMN.match(head) and "\n" not in head.rstrip():
+        raise UserError(f"{path} is a data frame that is not saved row by row: use to_json(orient='records')")
     is_json = suffix.startswith(".json") or (suffix != ".tsv" and re.match(r'\{\s*"|\[\s*[{\["]', head))
     if is_json and jsons.is_one_a_line(head, suffix, names):
         yield from ((number, line) for number, line in enumerate(_lines(path, encoding), 1) if not line.isspace())
@@ -114,7 +117,8 @@ class _FileWithProgress(io.FileIO):
 @contextmanager
 def _opened(path: Path, encoding: str) -> Iterator[TextIO]:
     with _FileWithProgress(path) as raw, closing(raw.progress):
-        binary = io.BufferedReader(xopen(io.BufferedReader(raw), "rb", threads=0), _MEGABYTE)
+        decompressed = cast(io.RawIOBase, xopen(io.BufferedReader(raw), "rb", threads=0))
+        binary = io.BufferedReader(decompressed, _MEGABYTE)
         # Bytes that the encoding lacks pass as surrogates, and are reported with their row when it is stored.
         with io.TextIOWrapper(binary, files.codec(binary.peek(3), encoding), "surrogateescape") as text:
             yield text

@@ -38,7 +38,7 @@ class Columns:
                 raise BadRow("two fields have the same name but for case or spacing")
         if not self.theirs:
             return named or record
-        cells: dict[Any, Any] = named or dict(enumerate(record))
+        cells: dict[Any, Any] = dict(named.items() or enumerate(record))
         keys = {str(number): key for number, key in enumerate(cells, 1)} | {key: key for key in named}
         taken = {ours: keys[theirs] for ours, theirs in self.theirs.items() if theirs in keys}
         self.found.update(self.entries[ours] for ours in taken)

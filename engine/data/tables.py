@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from engine.data.values import BadRow, field_name, is_number, shown
 from engine.errors import UserError
@@ -55,7 +55,7 @@ def _trec(lines: Lines, columns: tuple[str, ...]) -> Iterator[Record]:
 
 def _split(lines: Iterable[str], delimiter: str, quoted: bool, spaced: bool = False) -> Iterator[Record]:
     """The rows that aren't blank."""
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced, quoting=quoting)
     while True:
         number = reader.line_num + 1
@@ -175,7 +175,7 @@ def named(path: Path, rows: Iterator[Record], names: Collection[str], how_split:
     elif header_at is None and _has_unknown_header(head, names):
         header_at = 0
     if header_at is None:
-        header_cells = []
+        header_cells: list[str] = []
         width, _ = _usual_width(head)
         while width > 1 and not any("".join(cells[width - 1 :]).strip() for cells in _cells(head)):
             width -= 1  # a spreadsheet's empty columns

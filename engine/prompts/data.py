@@ -75,6 +75,7 @@ class Encoder:
         self.classes = classes
         self.to_text = source.config.is_encoder_decoder  # whether the model writes its answer
         self.n_tokens = 0 if cfg.full else cfg.n_tokens
+        assert cfg.max_length is not None, "the recipe has not resolved --max-length"
         self.max_length = cfg.max_length
         self.max_target = cfg.max_target_length
         self._check(source, has_label_words=bool(cfg.label_words))

@@ -19,26 +19,28 @@ if TYPE_CHECKING:
     from engine.rerank.groups import Sources
 
 _SCHEMA = "CREATE TEMP TABLE pool (kind TEXT, id TEXT, body BLOB, folder TEXT, modality TEXT, PRIMARY KEY (kind, id))"
-_QRELS = ("qrels", "data")  # MTEB has either name for the folder
 
 
 def beir_files(source: str, split: str) -> tuple[str, dict[str, list[str]]]:
     """The qrels that a BEIR or MTEB folder, or a file among its qrels, stands for, and the files that go with them.
 
-    Those are listed under `corpus`, `queries` and `top_ranked`. Any other source comes back as it is, with none.
+    Those are listed under `corpus`, `queries` and `top_ranked`, and their namesakes, such as backups, under `left_out`.
+    Any other source comes back as it is, with none.
     """
     path = Path(sources.unpacked(source))
     if path.is_dir():
-        folder = next((path / name for name in _QRELS if (path / name).is_dir()), None)
+        folder = next((path / name for name in ("qrels", "data") if _holds_qrels(path / name)), None)
         wanted: str | None = "test" if split == "score" else split
     else:
         folder = path.absolute().parent
         wanted = sources.split_of(path.name)
-    if folder is None or folder.name not in _QRELS:
+    if folder is None or not _holds_qrels(folder):
         return source, {}
     found = {kind: _part(folder.parent, kind, wanted) for kind in ("corpus", "queries", "top_ranked")}
     if not found["corpus"] or not found["queries"]:
         return source, {}
+    namesakes = ((kind, str(file)) for kind in found for file in sorted(folder.parent.glob(f"{kind}.*")))
+    found["left_out"] = [file for kind, file in namesakes if file not in found[kind]]
     if not path.is_dir():
         return source, found
     qrels = _files_of_split(folder, wanted)
@@ -50,6 +52,12 @@ def beir_files(source: str, split: str) -> tuple[str, dict[str, list[str]]]:
             return file, found
     shards = glob.escape(os.path.commonprefix(qrels)) + "*" + Path(qrels[0]).suffix
     return qrels[0] if len(qrels) == 1 else shards, found
+
+
+def _holds_qrels(folder: Path) -> bool:
+    """MTEB, whose corpus is a folder, has two names for it."""
+    is_mtebs = folder.name == "data" and (folder.parent / "corpus").is_dir()
+    return folder.is_dir() and (folder.name == "qrels" or is_mtebs)
 
 
 def _files_of_split(folder: Path, split: str | None) -> list[str]:

@@ -4,8 +4,10 @@ import hashlib
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
+from engine import log
 from engine.data import parallel
 from engine.data.index import Builder, encode
 from engine.data.sources import location
@@ -242,8 +244,10 @@ class Reader:
             rows, found = beir_files(source, self.builder.split)
             self.builder.positions.setdefault(rows, position)
             data.append(rows)
-            for kind, paths in found.items():
-                beside[kind] += paths
+            for kind, paths in beside.items():
+                paths += found.get(kind, [])
+            if found.get("left_out"):
+                self.builder.warn(source, f"files that are left out: {', '.join(found['left_out'])}")
         for kind in ("corpus", "queries"):
             for source in beside[kind]:
                 self.pool.read(kind, source)
@@ -307,12 +311,15 @@ class Reader:
 
     def _parts_by_query(self) -> Iterator[tuple[str, list[bytes]]]:
         """For each query, in the order of the files: the place of its first part, and all its parts."""
-        rows = self.db.execute(
-            "SELECT min(rowid) OVER (PARTITION BY query) AS first, place, body FROM partial ORDER BY first, rowid"
-        )
-        for _, members in itertools.groupby(rows, key=lambda row: row[0]):
-            _, places, bodies = zip(*members, strict=True)
-            yield places[0], list(bodies)
+        (count,) = self.db.execute("SELECT count(*) FROM partial").fetchone()
+        with closing(log.Progress("grouping by query", count)) as progress:
+            rows = self.db.execute(
+                "SELECT min(rowid) OVER (PARTITION BY query) AS first, place, body FROM partial ORDER BY first, rowid"
+            )
+            for _, members in itertools.groupby(rows, key=lambda row: row[0]):
+                _, places, bodies = zip(*members, strict=True)
+                yield places[0], list(bodies)
+                progress.advance(len(bodies))
 
     def _store_or_reject(self, found: Draft | _Part | _Row | BadRow, place: str) -> None:
         try:
