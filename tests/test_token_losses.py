@@ -96,6 +96,15 @@ def test_a_change_of_the_logits_that_trains_is_refused():
         ours(made("llama", scaled_by_a_weight))
 
 
+def test_a_model_that_sees_its_targets_or_has_a_random_head_is_refused():
+    with pytest.raises(UserError, match="is no causal LM: each position sees the tokens after it"):
+        ours(transformers.BertLMHeadModel(tiny.build("bert").config))
+    headless = made("llama")
+    headless.new_modules = ["lm_head"]
+    with pytest.raises(UserError, match="no weights for lm_head"):
+        ours(headless)
+
+
 def test_no_more_than_a_chunk_of_logits_exists(monkeypatch):
     class Widest(torch.utils._python_dispatch.TorchDispatchMode):
         rows = 0

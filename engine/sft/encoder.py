@@ -69,8 +69,15 @@ class Encoder:
     """Makes pieces. A row's lessons share a piece, and so their prefixes, as far as `budget` tokens allow."""
 
     def __init__(
-        self, chat: ChatFormat, packer: Packer, max_length: int, budget: int | None = None, weigh: Weigh | None = None
+        self,
+        chat: ChatFormat,
+        packer: Packer,
+        max_length: int | None,
+        budget: int | None = None,
+        weigh: Weigh | None = None,
     ) -> None:
+        if max_length is None:
+            raise ValueError("max_length is not set: call config.resolve first")
         self.chat = chat
         self.packer = packer
         self.max_length = max_length

@@ -52,6 +52,8 @@ def mean_losses(
         for piece, loss in zip(batch.pieces, piece_losses(batch), strict=True):
             yield {"loss": loss, "weight": piece.weight, **piece.counts}
 
+    if budget is None:
+        raise ValueError("the token budget is not set: call config.resolve first")
     scores: dict[str, float] = {}
     for name, rows in dev.items():
         total = Counter[str]()

@@ -13,7 +13,29 @@ import peft
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from transformers.utils import ModelOutput
+
+
+def _sees_later_tokens(model: PreTrainedModel) -> bool:
+    config = model.config.get_text_config()
+    if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES:  # BERT and its kin, and XLM
+        return not (getattr(config, "is_decoder", False) or getattr(config, "causal", False))
+    return (
+        getattr(config, "use_bidirectional_attention", False) in (True, "all")
+        or getattr(config, "is_causal", True) is False
+        or getattr(config, "attn_type", None) == "bi"
+    )
+
+
+def _require_causal_lm(model: PreTrainedModel) -> None:
+    refusal = f"--model {model.name_or_path} is no causal LM"
+    if _sees_later_tokens(model):
+        raise UserError(f"{refusal}: each position sees the tokens after it, and so the one that it should predict")
+    if model.get_output_embeddings() is None:
+        raise UserError(f"{refusal} with a plain output head")
+    if getattr(model, "new_modules", None):
+        raise UserError(f"{refusal}: it has no weights for {model.new_modules[0]}, which would start at random")
 
 
 class TokenLosses(nn.Module):
@@ -23,8 +45,7 @@ class TokenLosses(nn.Module):
         super().__init__()
         self.model = model
         base = models.base(model)
-        if base.get_output_embeddings() is None:
-            raise UserError(f"--model {base.name_or_path} is no causal LM with a plain output head")
+        _require_causal_lm(base)
         if type(self._linear()) is not nn.Linear:
             raise UserError("the output head must be a plain linear layer: an adapter on it can't be trained here")
 
