@@ -85,7 +85,7 @@ def correctness(encoder: Work, scorer: Work, chat: Work) -> list[Check]:
     def add(function: Callable[..., list[Row]], work: Work, *args: object) -> None:
         tasks.append(functools.partial(apart, function, work, *args))
 
-    for precision in ("bf16", "fp16") if CUDA else ("fp32",):
+    for precision in ("bf16", "fp16") if CUDA else ("bf16", "fp32"):
         stages = STAGES[1:] if precision == "fp16" else STAGES  # stage 0 refuses fp16
         add(checks.gradients, encoder, precision, stages + OFFLOADED)
         add(checks.gradients, scorer, precision, stages)
