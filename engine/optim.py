@@ -1,7 +1,6 @@
 """Parameter groups and their rates, for any torch optimizer."""
 
 import re
-import weakref
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +15,6 @@ from torch.optim import Optimizer
 
 MOST_SKIPS = 5  # updates in a row that may be skipped
 MOST_SKIPS_IN_FP16 = 30  # its loss scaler finds its level by skipping
-_LAST_APPLIED: weakref.WeakKeyDictionary[DeepSpeedEngine, int] = weakref.WeakKeyDictionary()
 
 
 def groups(
@@ -53,13 +51,13 @@ def report(engine: DeepSpeedEngine) -> dict[str, float]:
     """
     applied, norm = zero.outcome(engine)
     values = {"lr": engine.optimizer.param_groups[0]["lr"], "grad_norm": norm}
+    in_a_row = 0 if applied else getattr(engine, "skips_in_a_row", 0) + 1
+    engine.skips_in_a_row = in_a_row  # where a checkpoint finds it
     if applied:
-        _LAST_APPLIED[engine] = engine.global_steps
         if norm == 0:
             log.warn_once("a step had a gradient of zero: nothing that trains had any effect on its loss")
         return values
     log.warn(f"step {engine.global_steps}: the gradient is not finite, so the update is skipped")
-    in_a_row = engine.global_steps - _LAST_APPLIED.setdefault(engine, engine.global_steps - 1)
     if in_a_row >= (MOST_SKIPS_IN_FP16 if engine.fp16_enabled() else MOST_SKIPS):
         raise UserError(f"{in_a_row} updates in a row were not finite: lower --lr, or use fp32")
     return values | {"skipped": 1}

@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 from benchmarks.ranks import Job
 from engine import checkpoint, cli
+from engine.errors import UserError
 from engine.rerank.inputs import InputBuilder
 
 import edits
@@ -227,3 +228,26 @@ def test_a_resume_under_an_edited_recipe_shows_the_difference_and_goes_on(base, 
     assert "the recipe has changed" not in same.output and rig.history(out)[-1]["step"] == 4
     assert (out / "recipe-0.py").read_text() == (rig.ROOT / "recipes/lora_rerank.py").read_text()
     assert (out / "recipe-1.py").read_text() == edited.read_text() and len(list(out.glob("*.py"))) == 2
+
+
+def killed_before_its_second_save():
+    def stop(checkpoints):
+        checkpoints.wait()
+        raise UserError("as if killed")
+
+    return rig.after_step(1, stop)
+
+
+def test_momentum_from_another_run_survives_a_resume_at_step_0(base, tmp_path):
+    base |= {"recipe": with_optimizer(tmp_path, "sgd"), "zero": 1}
+    onward = base | {"init_from": None, "resume_from": tmp_path / "source/last"}
+    _, whole, _, resumed = rig.launch(
+        1,
+        base | {"out": tmp_path / "source"},
+        onward | {"out": tmp_path / "whole"},
+        onward | {"out": tmp_path / "run", "patches": killed_before_its_second_save},
+        onward | {"out": tmp_path / "run"},
+        ok=False,
+    )
+    assert "resuming at step 0" in resumed.output
+    rig.assert_same_run(resumed.out, whole.out)

@@ -93,11 +93,17 @@ def _save_and_load(folder):
             patch.object(writing, "LEAST_PARCEL_BYTES", 1000),
             patch.object(store, "write_tensors", wraps=store.write_tensors) as write,
         ):
-            checkpoint.save(first, folder / schedule, step=3, mine={"mean": torch.ones(2), 7: (1, "a")})
+            checkpoint.save(
+                first, folder / schedule, step=3, optimizer="mine", mine={"mean": torch.ones(2), 7: (1, "a")}
+            )
         assert write.call_count  # each rank writes its own share
         distributed.current().on_main(lambda name=schedule: (folder / name).rename(folder / (store.REPLACED + name)))
         notes = checkpoint.load(second, folder / schedule, missing_ok=True)  # as after a kill between two renames
-        assert notes["step"] == 3 and notes["mine"][7] == (1, "a") and notes["mine"]["mean"].tolist() == [1, 1]
+        assert (
+            (notes["step"], notes["optimizer"]) == (3, "mine")
+            and notes["mine"][7] == (1, "a")
+            and notes["mine"]["mean"].tolist() == [1, 1]
+        )
         found.append((_steps(first, 2), _steps(second, 2)))
     with pytest.raises(UserError, match="is not a checkpoint, and saving would replace it"):
         checkpoint.save(first, folder)

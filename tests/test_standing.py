@@ -34,3 +34,14 @@ def test_a_stored_direction_holds_until_another_is_stated():
 def test_the_released_run_minimises_the_usual_names():
     assert all(minimised(f"dev/{name}") for name in ("nll", "PPL", "wer", "bpb", "val_loss"))
     assert not any(minimised(f"dev/{name}") for name in ("answer_f1", "power", "AP"))
+
+
+@pytest.mark.parametrize(("metric", "step"), [(None, 1), ("y", 2)])
+def test_a_second_record_in_one_step_adds_to_the_first(metric, step):
+    standing = Standing()
+    for at, (x, y) in enumerate([(5, 1), (4, 3), (3, 2)], 1):
+        standing.advance_to(at)
+        standing.record({"a/x": HigherIsBetter(x)}, metric, "auto")
+        assert standing.record({"b/y": HigherIsBetter(y)}, metric, "auto")
+    assert (standing.best["step"], standing.former_best) == (step, [])
+    assert standing.first == {"step": 1, "a/x": 5, "b/y": 1} and list(standing.best["metrics"]) == ["a/x", "b/y"]

@@ -55,6 +55,7 @@ class Checkpoints:
         self.writing: Future[None] | None = None
         self._engine: DeepSpeedEngine | None = None
         self._is_finished = False
+        self._unknown_metric: str | None = None
         self._remembered: dict[str, object] = {}
         self._saved = Standing(step=-1)
         self._saved_own = Packed()
@@ -133,7 +134,7 @@ class Checkpoints:
 
     def resume(self, engine: DeepSpeedEngine) -> int:
         """Take charge of a new engine's state, load the newest checkpoint into it, and return the steps done."""
-        if self._engine is not None or engine.global_steps:
+        if self._engine is not None:
             raise UserError("resume is called once, before the first step")
         zero.adopt(engine)
         self.settings["trains"] = optim.summary(engine.module)
@@ -144,6 +145,9 @@ class Checkpoints:
         if start:
             tensors.load(engine, start)
         self.save_seconds = time.monotonic() - began  # until there is a save to go by
+        if not self.newest:  # whatever the weights have been through, this run counts from nothing
+            engine.skipped_steps = 0
+            engine.skips_in_a_row = 0
         done = engine.global_steps = self.standing.step
         if self.newest:
             log.say(f"this run is finished, at step {done}" if done == self.last_step else f"resuming at step {done}")
@@ -207,19 +211,28 @@ class Checkpoints:
     def _advance_to(self, step: int, steps_taken: int) -> None:
         if step != steps_taken:
             raise UserError(f"this is step {step}, but the engine has taken {steps_taken}: call engine.step() first")
-        if step != self.standing.step and self.best_step == self.standing.step != self._saved.best.get("step"):
+        if step != self.standing.step:
+            self._refuse_an_unknown_metric()
+        is_leaving_the_best = step != self.standing.step and self.best_step == self.standing.step
+        if is_leaving_the_best and self._saved.best.get("step") != self.best_step:
             raise UserError(f"step {self.best_step} was the best, and was not saved: save where best_step is this step")
         self.standing.advance_to(step)
 
     def record(
         self, step: int, scores: Mapping[str, float], metric: str | None = None, direction: str = "auto"
     ) -> None:
-        """Take an evaluation, as rank 0 has it. `metric`, or else the first score, picks `best/`.
+        """Add to a step's evaluation, as rank 0 has it. `metric`, or else the first score, picks `best/`.
 
         A `direction` of max or min overrides the one that the score states.
         """
         self._advance_to(step, self.engine.global_steps)
-        self.standing.record(self.world.on_main(lambda: dict(scores)), metric, direction)
+        has_metric = self.standing.record(self.world.on_main(lambda: dict(scores)), metric, direction)
+        self._unknown_metric = None if has_metric else metric
+
+    def _refuse_an_unknown_metric(self) -> None:
+        """Only once the step's evaluation is over, since a later `record` may bring the metric."""
+        if self._unknown_metric:
+            raise UserError(f"--best-metric {self._unknown_metric} is not one of {', '.join(self.standing.metrics)}")
 
     def _pack_own(self) -> Packed:
         # What an earlier recipe remembered and this one does not is handed on.
@@ -234,6 +247,7 @@ class Checkpoints:
         """Checkpoint the step that has just been taken. The gather and the writing go on in the background."""
         if self._is_finished:
             raise UserError("the run is finished, and the model now holds its best weights: save before finish")
+        self._refuse_an_unknown_metric()
         self._advance_to(step, min(snapshot.steps_taken, self.engine.global_steps))
         packed = self.world.each(self._pack_own, self.world.rank == 0) or Packed()
         if self.standing == self._saved and self.world.on_main(lambda: packed.equals(self._saved_own)):

@@ -16,12 +16,9 @@ def improves(value: float, record: float, sign: int) -> bool:
     return sign * value > sign * record
 
 
-def _chosen_key(scores: Mapping[str, float], asked: str | None) -> str:
+def _chosen_key(scores: Mapping[str, float], asked: str | None) -> str | None:
     """`asked` may leave out the dev set's name. Without it, the first score counts."""
-    for key in scores:
-        if asked in (None, key, key.partition("/")[2]):
-            return key
-    raise UserError(f"--best-metric {asked} is not one of {', '.join(scores)}")
+    return next((key for key in scores if asked in (None, key, key.partition("/")[2])), None)
 
 
 @dataclass
@@ -68,17 +65,22 @@ class Standing:
             "or report it as log.HigherIsBetter(value) or log.LowerIsBetter(value)"
         )
 
-    def record(self, scores: Mapping[str, float], metric: str | None, direction: str) -> None:
-        """Take this step's evaluation, of which `metric` picks the best."""
-        key = _chosen_key(scores, metric)
-        sign = self._sign(key, scores[key], direction)
-        if self.best and (self.best["metric"], self.best["sign"]) != (key, sign):
+    def record(self, scores: Mapping[str, float], metric: str | None, direction: str) -> bool:
+        """Add to this step's evaluation. Returns whether it has `metric` by now, which picks the best."""
+        merged = {**self.metrics, **scores}
+        key = _chosen_key(merged, metric)
+        sign = self._sign(key, merged[key], direction) if key else 0
+        if key and self.best and (self.best["metric"], self.best["sign"]) != (key, sign):
             self.start_best_anew()
-        self.metrics = {name: float(value) for name, value in scores.items()}
-        if not self.best or improves(self.metrics[key], self.best["metrics"][key], sign):
-            self.best = {"step": self.step, "metric": key, "sign": sign, "metrics": self.metrics}
-        if not self.first:
+        self.metrics = {name: float(value) for name, value in merged.items()}
+        if self.first.get("step", self.step) == self.step:
             self.first = {"step": self.step, **self.metrics}
+        if key is None:
+            return False
+        is_best_already = self.best.get("step", self.step) == self.step
+        if is_best_already or improves(self.metrics[key], self.best["metrics"][key], sign):
+            self.best = {"step": self.step, "metric": key, "sign": sign, "metrics": self.metrics}
+        return True
 
     def before_and_after(self) -> str:
         """The first evaluation beside the best, as a table."""

@@ -100,7 +100,8 @@ def _digest(path: Path) -> str:
     """A process hashes the same bytes once, under whichever of their hard links it meets them."""
     stat = path.stat()
     key = stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns
-    if path.suffix != ".safetensors" or key not in _DIGESTS:
+    is_small = path.suffix != ".safetensors"  # and perhaps edited by hand, so it is always read again
+    if is_small or key not in _DIGESTS:
         _DIGESTS[key] = files.file_digest(path)
     return _DIGESTS[key]
 

@@ -14,6 +14,8 @@ from deepspeed import DeepSpeedEngine
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+_SINCE_FORMAT_2 = ("optimizer", "engine", "own")  # keys of the manifest, which in format 1 can only be notes
+
 
 def _refuse_a_foreign_folder(path: Path) -> None:
     if path.exists() and not (path / store.MANIFEST).exists() and (path.is_file() or any(path.iterdir())):
@@ -30,7 +32,7 @@ def save(engine: DeepSpeedEngine, path: str | Path, **notes: object) -> None:
     packed = Packed()
     plain = {}
     for name, value in notes.items():
-        if own.holds_tensors(value):
+        if own.holds_tensors(value) or name in _SINCE_FORMAT_2:
             packed.add(name, value)
         else:
             plain[name] = value
@@ -46,7 +48,7 @@ def read_own(path: Path, manifest: Mapping[str, Any]) -> Packed:
 def _check_optimizer(engine: DeepSpeedEngine, path: Path, manifest: Mapping[str, Any]) -> None:
     saved = manifest.get("optimizer", {"kind": "Adam"})["kind"]
     live = zero.optimizer_kind(engine)
-    if manifest["adam_step"] and saved != live:
+    if saved != live:
         raise UserError(f"{path} holds the state of {saved}, not of {live}: start a new run from it with --init-from")
 
 
@@ -72,6 +74,7 @@ def load(engine: DeepSpeedEngine, path: str | Path, optimizer: bool = True, miss
     if missing_ok and not world.on_main(folder.exists):
         return {}
     manifest = world.on_main(lambda: store.verify(folder))
+    notes = {name: manifest.pop(name) for name in _SINCE_FORMAT_2 if name in manifest and manifest["format"] == 1}
     handles: dict[str, safe_open] = {}
 
     def open_files() -> dict[str, list[int]]:
@@ -82,9 +85,10 @@ def load(engine: DeepSpeedEngine, path: str | Path, optimizer: bool = True, miss
     shards = zero.master_shards(engine)
     saved_masters = {name: shape for name, shape in shapes.items() if name.startswith("master/")}
     state.check_fit(folder, saved_masters, {name: shard.shape for name, shard in shards.items()})
-    if optimizer:
+    has_state = len(shapes) > len(saved_masters)
+    if optimizer and has_state:
         _check_optimizer(engine, folder, manifest)
-    if optimizer and (manifest["adam_step"] or engine.global_steps):  # else both are as the optimizer was made
+    if optimizer and (has_state or engine.global_steps):  # else both optimizers are as they were made
         shards |= zero.blank_state(engine, shapes)
     for bucket in state.buckets(shards):
         state.scatter(bucket, lambda name: handles[name].get_tensor(name))
@@ -92,6 +96,6 @@ def load(engine: DeepSpeedEngine, path: str | Path, optimizer: bool = True, miss
     if optimizer:
         zero.set_counters(engine, manifest)
     packed = world.on_main(lambda: read_own(folder, manifest))
-    notes = {name: packed.get(name, engine.device) for name in packed.tree}
+    notes |= {name: packed.get(name, engine.device) for name in packed.tree}
     _restore_small_state(engine, notes.pop(own.ENGINE, {}), optimizer)
-    return notes | manifest
+    return manifest | notes

@@ -77,10 +77,12 @@ def _from_a_checkpoint(config: type[OptionsT], checkpoint: str, chosen: Mapping[
     return _over(config, saved, chosen, *_OF_ONE_JOB, *_OF_ONE_RUN, *pins)
 
 
-def _refuse_newer_flags(saved: Mapping[str, Any], chosen: Mapping[str, Any], path: Path) -> None:
+def _refuse_newer_flags(config: type[Options], saved: Mapping[str, Any], chosen: Mapping[str, Any], path: Path) -> None:
     """A run that was stored before a flag existed was trained as that flag's default has it."""
-    for spec in fields(Options):
-        is_new = spec.name not in saved and not spec.metadata.get("free")
+    groups = [group for group in config.__mro__[1:] if group.__module__.startswith("engine.")]
+    ours = {name for group in groups for name in vars(group).get("__annotations__", ())}  # not those of a user's recipe
+    for spec in fields(config):
+        is_new = spec.name in ours and spec.name not in saved and not spec.metadata.get("free")
         if is_new and spec.name in chosen and chosen[spec.name] != spec.metadata.get("formerly", spec.default):
             raise UserError(f"{path} holds a run that was trained without {dashed(spec.name)}: choose another --out")
 
@@ -98,7 +100,7 @@ def _parse_training(config: type[OptionsT], typed: dict[str, Any]) -> OptionsT:
     path = run_path(cfg)
     saved = folder.saved_settings(path)
     if saved:
-        _refuse_newer_flags(saved, chosen, path)
+        _refuse_newer_flags(config, saved, chosen, path)
         lengths = {name: value for name, value in chosen.items() if name == "epochs"}  # it may lengthen a finished run
         inherited = _without_rivals(saved, lengths) if saved.get("epochs") is None else saved
         return _over(config, inherited, chosen | {"out": str(path)}, *_OF_ONE_JOB)

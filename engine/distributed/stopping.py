@@ -56,7 +56,7 @@ class StopRequests:
     """Notes requests as they come, for `check` to act on at a point that suits all ranks.
 
     With `checkpoints`, a stop first saves the last whole step, and the time limit leaves room for that. With
-    `stall_minutes`, the job is ended if so long passes between two checks, and the rank that holds it up is named.
+    `stall_minutes`, the job is ended if the ranks do not meet for so long, and the rank that holds it up is named.
     """
 
     def __init__(
@@ -111,11 +111,8 @@ class StopRequests:
             self.reason = "--max-minutes"
         if any(map(_is_gone, launchers())):
             self.reason = "the end of the launcher"
-        is_requested = self.world.greatest(bool(self.reason))
-        self._stalls.note_progress()
-        if is_requested:
+        if self.world.greatest(bool(self.reason)):
             reason = next(reason for reason in self.world.gather(self.reason) if reason)
-            self._stalls.close()
             saved = f", with step {self.checkpoints.save_now()} saved" if self.checkpoints else ""
             raise Stopped(f"stopped by {reason}{saved}")
 

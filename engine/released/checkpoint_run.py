@@ -138,8 +138,8 @@ class Run:
         self.engine.global_steps = step.number
         self.at.advance_to(step.number)
         self._metrics.add(loss=loss / self.world.size if step.scale else math.nan)
-        row = self._metrics.log(step.number, step.counts, **optim.report(self.engine))
-        self.at.skips_in_a_row = self.at.skips_in_a_row + 1 if "skipped" in row else 0
+        self._metrics.log(step.number, step.counts, **optim.report(self.engine))
+        self.at.skips_in_a_row = self.engine.skips_in_a_row
         self.overdue = 60 * self._checkpoints.minutes_since_save() > SAVE_SECONDS
 
     @property

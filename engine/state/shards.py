@@ -36,7 +36,7 @@ def buckets(shards: Mapping[str, Shard]) -> Iterator[dict[str, Shard]]:
 
 
 def _exchange(wanted: Mapping[int, Mapping[str, Shard]], dtype: torch.dtype, world: World) -> dict[str, Tensor]:
-    """One collective, for sharded tensors of one dtype. A rank's own parts do not travel."""
+    """One collective, for sharded tensors of one dtype and device. A rank's own parts do not travel."""
     nothing = torch.empty(0, dtype=dtype)
     mine = wanted.get(world.rank, {})
     sizes_by_rank = list(zip(*(shard.sizes or () for shard in mine.values()), strict=True)) or [()] * world.size
@@ -65,14 +65,14 @@ def _exchange(wanted: Mapping[int, Mapping[str, Shard]], dtype: torch.dtype, wor
 def deliver(wanted: Mapping[int, Mapping[str, Shard]], world: World) -> dict[str, Tensor]:
     """Collective. `wanted` says which tensors each rank is to get; returns whole copies of this rank's."""
     tensors = {}
-    by_dtype: dict[torch.dtype, dict[int, dict[str, Shard]]] = defaultdict(lambda: defaultdict(dict))
+    alike: dict[tuple[torch.dtype, bool], dict[int, dict[str, Shard]]] = defaultdict(lambda: defaultdict(dict))
     for rank, shards in wanted.items():
         for name, shard in shards.items():
             if shard.sizes is not None:
-                by_dtype[shard.local.dtype][rank][name] = shard
+                alike[shard.local.dtype, shard.local.is_cpu][rank][name] = shard
             elif rank == world.rank:
                 tensors[name] = shard.local.to("cpu", copy=True).view(shard.shape)
-    for dtype, sharded in by_dtype.items():
+    for (dtype, _), sharded in alike.items():
         tensors |= _exchange(sharded, dtype, world)
     return {name: tensors[name] for name in wanted.get(world.rank, {})}
 

@@ -75,7 +75,7 @@ class _Fp32Sums:
 
 
 def sum_in_fp32(engine: DeepSpeedEngine) -> None:
-    """At stages 0 and 1, sum the micro-batches' half-precision gradients in fp32. At 2 and 3 DeepSpeed's config does."""
+    """At stages 0 and 1, sum the micro-batches' half-precision gradients in fp32. At 2 and 3 DeepSpeed does."""
     is_half = engine.bfloat16_enabled() or engine.fp16_enabled()
     if not is_half or engine.zero_optimization_stage() > 1 or engine.managed_gradient_accumulation():
         return

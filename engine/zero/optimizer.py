@@ -150,6 +150,7 @@ def counters(engine: DeepSpeedEngine) -> dict[str, Any]:
     step = own[""].get("step", engine.global_steps - engine.skipped_steps)
     return {
         "adam_step": int(step[0] if isinstance(step, list) else step),  # the updates that were applied
+        "skips_in_a_row": getattr(engine, "skips_in_a_row", 0),  # which optim.report keeps
         "loss_scaler": {key: scaler[key] for key in _LOSS_SCALER if key in scaler},
         "optimizer": {"kind": optimizer_kind(engine), "counters": own},
         "engine": {name: getattr(engine, name) for name in _ENGINE_COUNTS},
@@ -172,5 +173,6 @@ def set_counters(engine: DeepSpeedEngine, saved: Mapping[str, Any]) -> None:
             inner.state[master.tensor][key] = value
     if engine.fp16_enabled():
         vars(engine.optimizer.loss_scaler).update(saved["loss_scaler"])
+    engine.skips_in_a_row = saved.get("skips_in_a_row", 0)
     for name, count in saved.get("engine", {}).items():
         setattr(engine, name, count)
