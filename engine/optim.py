@@ -26,6 +26,9 @@ def groups(
     """
     if lr is None:
         raise UserError("there is no learning rate: give --lr, or call config.resolve first")
+    for pattern, rate in (rates or {}).items():
+        if rate and not any(matches(name, [pattern]) for name, _ in model.named_parameters()):
+            log.warn(f"the rate for {pattern} is not used: no parameter's name has that part")
     members: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:

@@ -147,6 +147,12 @@ def test_own_state_a_logged_value_and_a_head(base, rows, tmp_path, capsys):
     assert checkpoint.trained_beside(headed.out / "last") == sorted(first) and len(first) == 4
     assert not torch.equal(first["head.0.weight"], last["head.0.weight"])
     assert "head.0.weight" in headed.output and "beside.safetensors" in headed.output
+    onward = base | {"init_from": headed.out / "last", "max_steps": 1}
+    with_it, without = rig.launch(
+        2, onward | {"recipe": with_head, "out": tmp_path / "a"}, onward | {"out": tmp_path / "b"}
+    )
+    rig.assert_close(rig.tensors(with_it.out / "first", "beside"), last, 0)
+    assert "that this model lacks: head.0.bias" in without.output
     cli.main(["export", str(headed.out / "last"), "--out", str(tmp_path / "export")])
     assert "beside.safetensors" in capsys.readouterr().out
     rig.assert_close(rig.tensors(tmp_path / "export", "beside"), last, 0)
@@ -169,6 +175,7 @@ def test_a_weight_for_each_file_and_patience_across_a_resume(base, rows, tmp_pat
     counting = mixing | {"out": tmp_path / "counted", "max_steps": 30, "zero": 0, "patches": encoded_queries}
     counted, again = rig.launch(1, counting | {"save_every": 99}, idle | {"out": stopped.out})
     assert Counter(counted.seen)["few"] / len(counted.seen) == pytest.approx(0.75, abs=0.1)
+    assert "the recipe ended the run at step 6 of 20" in stopped.output
     assert rig.history(stopped.out)[-1]["step"] == 6 and "this run is finished, at step 6" in again.output
 
 

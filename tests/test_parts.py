@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
-from engine import batches, checkpoint, distributed, files, state
+from engine import batches, checkpoint, distributed, files, optim, state
 from engine.checkpoint import store, writing
 from engine.config import Options, flag, flags
 from engine.errors import UserError
@@ -170,3 +170,10 @@ def test_a_path_field_is_a_path_when_typed_and_when_resumed(tmp_path):
     (tmp_path / "config.json").write_text(files.to_json(vars(typed) | {"run_id": "x"}))
     for cfg in (typed, flags.parse(WithPaths, ["--out", str(tmp_path)])):
         assert (cfg.notes, cfg.more) == (Path("b"), (Path("c"), Path("d")))
+
+
+def test_groups_have_their_own_rates_and_a_misspelt_one_is_pointed_out(capsys):
+    model = nn.ModuleDict({"body": nn.Linear(2, 2), "head": nn.Linear(2, 1, bias=False)})
+    found = optim.groups(model, 0.1, 0.5, {"head": 0.2, "haed": 0.3})
+    assert [(group["lr"], group["weight_decay"]) for group in found] == [(0.1, 0.5), (0.1, 0), (0.2, 0.5)]
+    assert capsys.readouterr().out.count("is not used") == 1

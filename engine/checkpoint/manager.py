@@ -144,6 +144,10 @@ class Checkpoints:
         start = self.newest or self.settings.get("resume_from")
         if start:
             tensors.load(engine, start)
+        elif self.settings.get("init_from"):  # the recipe has loaded the adapter itself
+            unused = tensors.load_beside(engine, Path(self.settings["init_from"]))
+            if unused:
+                log.warn(f"--init-from has weights beside its adapter that this model lacks: {', '.join(unused)}")
         self.save_seconds = time.monotonic() - began  # until there is a save to go by
         if not self.newest:  # whatever the weights have been through, this run counts from nothing
             engine.skipped_steps = 0
@@ -315,6 +319,8 @@ class Checkpoints:
     def summary(self) -> str:
         """The outcome in words: the first evaluation beside the best, and where the weights are. Not collective."""
         lines = []
+        if self.standing.ended:
+            lines.append(f"the recipe ended the run at step {self.standing.step} of {self.identity.total_steps}")
         if self.standing.best:
             lines.append(f"\n{self.standing.before_and_after()}\n")
         if self.best_step == 0:
@@ -332,8 +338,9 @@ class Checkpoints:
 def _say_what_is_not_shipped(engine: DeepSpeedEngine) -> None:
     contents = copies.contents(engine)
     if contents.shipped and contents.beside:
+        names = ", ".join(list(contents.beside)[:4])
         log.warn(
-            f"{', '.join(list(contents.beside)[:4])} train outside the model that PEFT and transformers load. "
+            f"weights train outside the model that PEFT and transformers load ({names}). "
             f"Checkpoints and exports hold them in {store.BESIDE}, for your own code to apply"
         )
     optimized = {name.removeprefix("master/") for name in zero.master_shards(engine)}

@@ -62,6 +62,25 @@ def _restore_small_state(engine: DeepSpeedEngine, small: Mapping[str, Any], opti
             group.update(settings)
 
 
+def load_beside(engine: DeepSpeedEngine, path: Path) -> list[str]:
+    """Collective. Fill in what trained beside a checkpoint's adapter. Returns the names that this model lacks."""
+    world = distributed.current()
+    handles: dict[str, safe_open] = {}
+
+    def open_files() -> dict[str, list[int]]:
+        names = [f"master/{name}" for name in store.trained_beside(path)]
+        handles.update(store.open_tensors(path, "optimizer*.safetensors") if names else {})
+        return {name: handles[name].get_slice(name).get_shape() for name in names if name in handles}
+
+    shapes = world.on_main(open_files)
+    shards = {name: shard for name, shard in zero.master_shards(engine).items() if name in shapes}
+    if shards:
+        state.check_fit(path, {name: shapes[name] for name in shards}, {n: s.shape for n, s in shards.items()})
+        state.scatter(shards, lambda name: handles[name].get_tensor(name))
+        zero.publish_masters(engine)
+    return [name.removeprefix("master/") for name in shapes if name not in shards]
+
+
 def load(engine: DeepSpeedEngine, path: str | Path, optimizer: bool = True, missing_ok: bool = False) -> dict[str, Any]:
     """Collective. Restore the weights on any layout, and return the manifest with the notes that were saved.
 

@@ -116,6 +116,7 @@ def export(
         if beside:
             _carry(beside, checkpoint, stage)
             warning = [_not_applied(beside)]
+            comparison += " Neither side of that comparison applies what trained beside the model."
         paragraphs = [*warning, job.usage, comparison]
         _write_card(stage, checkpoint, job.source, paragraphs, with_metrics=not beside and not change)
     log.say(f"{comparison}\n{job.usage}")
