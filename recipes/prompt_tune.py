@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from engine import distributed, log, models, optim, schedule, state
 from engine.batches import Steps
 from engine.checkpoint import Checkpoints
-from engine.config import flag, flags, identify, resolve, run_path
+from engine.config import Options, flag, flags, identify, resolve, run_path
 from engine.config.ds_config import deepspeed_config
 from engine.data.index import Rows
 from engine.distributed import StopRequests, World
@@ -28,7 +28,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoModelForSequenceClassificati
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(PromptTuning):
+class Config(PromptTuning, Options):
     """A field that you add here is a flag, is saved with the run, and is checked on resume."""
 
     model: str = flag("sentence-transformers/all-MiniLM-L6-v2", "A Hugging Face name or a folder.", path=True)
