@@ -97,7 +97,8 @@ def ahead(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     with ThreadPoolExecutor(1) as thread:
         coming = None
         for item in items:
-            ready, coming = coming, thread.submit(work, item)
+            ready = coming
+            coming = thread.submit(work, item)
             if ready is not None:
                 yield ready.result()
         if coming is not None:

@@ -76,7 +76,8 @@ class World:
 
     def each(self, work: Callable[[], T], here: bool = True) -> T | None:
         """Run `work` on the ranks where `here` holds, while the others wait. An error anywhere is raised everywhere."""
-        result, failure = None, None
+        result = None
+        failure = None
         try:
             result = work() if here else None
         except Exception as error:

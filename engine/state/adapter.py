@@ -62,7 +62,8 @@ def _find_places(model: PeftModel) -> dict[str, _Place]:
     layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
     names = {name for layer in layers for name in layer._all_available_adapter_names()}
     others = (names | set(model.peft_config)) - {model.active_adapter}  # such as a teacher's
-    stand_ins, places = {}, {}
+    stand_ins = {}
+    places = {}
     for path, owner in model.named_modules(remove_duplicate=False):
         parent, _, last = path.rpartition(".")
         if last in others and isinstance(model.get_submodule(parent), nn.ModuleDict):

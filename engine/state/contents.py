@@ -66,7 +66,8 @@ def contents_of(module: nn.Module, trained: dict[int, str]) -> Contents:
     elif model is not None:
         live = adapter.model_tensors(model)
         configs = _model_configs(model)
-    shipped, frozen = {}, {}
+    shipped = {}
+    frozen = {}
     for key, tensor in live.items():
         if id(tensor) in trained:
             shipped[key] = Weight(f"master/{trained[id(tensor)]}", tensor.dtype)
