@@ -14,8 +14,10 @@ from engine.models import card, lora, on_disk
 import peft
 import torch
 import transformers
+from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.utils import CHAT_TEMPLATE_DIR, CHAT_TEMPLATE_FILE
 
 # How far the reloaded model's outputs may be from the checkpoint's, relative to the largest.
 TOLERANCE = 1e-3
@@ -45,13 +47,24 @@ def merge(model: nn.Module) -> PreTrainedModel:
     adapted = lora.dequantized(model)
     base = models.base(adapted)
     head = base.get_output_embeddings()
-    if head is not None and (_is_wrapped(head) or _is_wrapped(base.get_input_embeddings())):
-        if not hasattr(head, "original_module"):  # else PEFT has made a copy already
-            inner = getattr(head, "base_layer", head)
-            inner.weight = nn.Parameter(inner.weight.clone())
-        base.config.tie_word_embeddings = False
-        base.config.get_text_config().tie_word_embeddings = False
-    return adapted.base_model.merge_and_unload()
+    is_changed = head is not None and (_is_wrapped(head) or _is_wrapped(base.get_input_embeddings()))
+    if is_changed:
+        _give_own_weight(head)
+    merged = adapted.base_model.merge_and_unload()
+    if is_changed and merged.get_output_embeddings().weight is not merged.get_input_embeddings().weight:
+        merged.config.tie_word_embeddings = False
+        merged.config.get_text_config().tie_word_embeddings = False
+    return merged
+
+
+def _give_own_weight(head: nn.Module) -> None:
+    """So that what is merged into a tied head or its embedding does not reach the other, unless it trained in both."""
+    if isinstance(head, ModulesToSaveWrapper):  # PEFT has made a copy already
+        return
+    layer = getattr(head, "token_adapter", head)  # where single rows train
+    if getattr(layer, "tied_adapter", None) is None:
+        plain = getattr(layer, "base_layer", layer)
+        plain.weight = nn.Parameter(plain.weight.clone())
 
 
 def _is_wrapped(layer: nn.Module) -> bool:
@@ -78,9 +91,10 @@ def language_model(checkpoint: str, base: str | None = None, **settings: Any) ->
     ids = torch.tensor([source.tokenizer.text("The sum of two and three is five, and a week has seven days.")])
 
     def finish(merged: PreTrainedModel, folder: Path) -> PreTrainedModel:
-        template = Path(checkpoint, "chat_template.jinja")
-        if template.exists():
-            shutil.copyfile(template, folder / template.name)
+        if Path(checkpoint, CHAT_TEMPLATE_FILE).exists():
+            shutil.copyfile(Path(checkpoint, CHAT_TEMPLATE_FILE), folder / CHAT_TEMPLATE_FILE)
+        if Path(checkpoint, CHAT_TEMPLATE_DIR).exists():
+            shutil.copytree(Path(checkpoint, CHAT_TEMPLATE_DIR), folder / CHAT_TEMPLATE_DIR)
         return merged
 
     def outputs(folder: Path) -> Tensor:

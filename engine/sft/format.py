@@ -15,6 +15,8 @@ from engine.sft.rows import Converted, Row
 from engine.sft.template import Template
 from engine.sft.turns import Span, Transcript
 
+from transformers.utils import CHAT_TEMPLATE_DIR, CHAT_TEMPLATE_FILE
+
 
 class ChatFormat:
     """A model's tokenizer and chat template, and the settings under which rows go through them."""
@@ -89,9 +91,13 @@ class ChatFormat:
         return self.tokenizer.protect(value) if isinstance(value, str) else value
 
     def save(self, folder: Path) -> None:
-        """Put the template beside a checkpoint's weights. A model's several templates stay with its tokenizer."""
-        if list(self.templates) == ["default"]:
-            (folder / "chat_template.jinja").write_text(self.templates["default"].text, encoding="utf-8")
+        """Put the templates beside a checkpoint's weights, where a stock tokenizer looks for them."""
+        for name, template in self.templates.items():
+            path = folder / CHAT_TEMPLATE_FILE
+            if name != "default":
+                path = folder / CHAT_TEMPLATE_DIR / f"{Path(name).name}.jinja"
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(template.text, encoding="utf-8")
 
     def _special_token_in(self, value: object) -> str | None:
         if isinstance(value, str):
