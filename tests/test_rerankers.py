@@ -260,6 +260,11 @@ def test_mxbai_answers_1_or_0_after_its_own_prompt(model, tmp_path):
         assert ours.score(QUERY, ["fish."], instruction) == pytest.approx([one - zero], abs=1e-4)
 
 
+def test_a_folder_in_the_hubs_cache_is_known_by_its_models_name(model, tmp_path):
+    cached = named(model("qwen3"), tmp_path, f"models--Qwen--Qwen3-Reranker-0.6B/snapshots/{'a' * 40}")
+    assert "<Instruct>: " in Reranker(cached).spec.template
+
+
 @pytest.fixture(scope="module")
 def monot5(model, tmp_path_factory):
     folder = named(model("t5"), tmp_path_factory.mktemp("t5"), "monot5-base-msmarco")

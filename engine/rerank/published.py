@@ -6,6 +6,7 @@ They are known by their names. A prompt's words and its breaks are those that th
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from engine.errors import UserError
 from engine.models import Source
@@ -82,6 +83,14 @@ CONVENTIONS = {
     "monot5": Convention("monot5", _monot5, scorer="yes-no"),
     "rankllama": Convention("rankllama", _rankllama, scorer="cross-encoder"),
 }
+
+
+def name_of(model: str | Path) -> str:
+    """What a model is called. The hub's cache keeps its files in `models--OWNER--NAME/snapshots/COMMIT`."""
+    folder = Path(model).absolute()
+    if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
+        return folder.parent.parent.name.split("--", 2)[-1]
+    return folder.name
 
 
 def convention(name: str, source: Source) -> Convention | None:

@@ -121,7 +121,7 @@ def _new_spec(
     cfg: Scoring, source: Source, saved_scorer: str | None, pictures: bool, adapter: str | Path | None
 ) -> Spec:
     """The spec of a model that comes with none of ours."""
-    name = " ".join(Path(path).absolute().name for path in (adapter, source.name) if path)
+    name = " ".join(published.name_of(path) for path in (adapter, source.name) if path)
     if cfg.scorer == "auto":
         published.refuse_if_not_served(name, source)
     is_classifier = adapter is not None and is_classifiers_adapter(Path(adapter))
@@ -232,7 +232,7 @@ def _first_prompt(
         return by_name
     if source.config.is_encoder_decoder and scorer == "yes-no":
         return CONVENTIONS["monot5"].prompt(source.tokenizer)
-    if source.is_decoder and "rerank" in Path(source.name).name.lower():
+    if source.is_decoder and "rerank" in published.name_of(source.name).lower():
         log.warn(f"the files of {source.name} don't say how it takes a pair: if its model card does, give --template")
     if not _is_language_model(source.config):
         return Prompt(None)
