@@ -136,6 +136,12 @@ def test_each_turn_is_taught_after_its_prompt_up_to_its_end(name, monkeypatch):
         assert transcripts_or_refusal(name, row) == windowed
 
 
+@pytest.mark.slow
+def test_most_conversations_are_held_to_their_tokens_and_not_let_off_as_refused():
+    held = sum(renders_in_full(name, record) for name in chats.TEMPLATES for record in CONVERSATIONS.values())
+    assert held > 0.75 * len(chats.TEMPLATES) * len(CONVERSATIONS)
+
+
 def test_messages_are_put_in_the_form_that_a_template_takes():
     assert chats.taught(CONVERSATIONS["plain"], "smolvlm") == [" s<end_of_utterance>", " Say cheese<end_of_utterance>"]
     assert '{"port": "Bergen"}' in chats.taught(CONVERSATIONS["tool"], "deepseekv3")[0]

@@ -39,7 +39,8 @@ class FusedLinear(peft.tuners.lora.Linear):
         name = self.active_adapters[0]
         base = self.base_layer
         rows = x.reshape(-1, x.shape[-1])
-        a, b = self.lora_A[name].weight, self.lora_B[name].weight
+        a = self.lora_A[name].weight
+        b = self.lora_B[name].weight
         out = _Fused.apply(rows, base.weight, base.bias, a, b, self.scaling[name])
         return out.view(*x.shape[:-1], out.shape[-1])
 

@@ -172,6 +172,8 @@ def _message(turn: object) -> tuple[Message, bool]:
     if role in ("user", "assistant") and not text.strip() and not does_more:
         raise BadRow(f"the {role}'s message is missing or empty")
     weight = weight_of(turn)
+    if role != "assistant" and weight not in (0, 1):
+        raise BadRow(f"only the assistant's turns are taught, and a {role} message has the weight {weight:g}")
     if weight != 1:
         message["weight"] = weight
     return message, written_role in _CALLING_ROLES
