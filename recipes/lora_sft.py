@@ -3,6 +3,7 @@
 With no flags it teaches SmolLM2-135M to write the docstrings of Python's standard library.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -47,15 +48,16 @@ class Data(NamedTuple):
     encoder: Encoder
 
 
-def build_model(cfg: Config, source: models.Source, data: Data, adapter: lora.Adapter | None) -> TokenLosses:
-    """A module that gives each taught token's loss."""
-    chat = data.encoder.chat
+def build_model(
+    cfg: Config, source: models.Source, encoder: Encoder, adapter: lora.Adapter | None, turn_ends: Sequence[str] = ()
+) -> TokenLosses:
+    """A module that gives each taught token's loss. The model learns to stop at the tokens in `turn_ends`."""
     base = models.load(source, cfg, AutoModelForCausalLM)  # already partitioned under ZeRO-3
-    new_ends = stopping.add_turn_ends(base, chat, data.train)
+    new_ends = stopping.stop_at(base, encoder.chat, turn_ends)
     trains_ends = cfg.train_turn_ends and not cfg.hot_modules
     adapted = lora.attach(base, cfg, adapter, tokens=new_ends if trains_ends else ())
-    model = models.ready(TokenLosses(adapted, data.encoder.packer), cfg)
-    stopping.report(new_ends, model, chat)
+    model = models.ready(encoder.token_losses(adapted), cfg)
+    stopping.report(new_ends, model, encoder.chat)
     return model
 
 
@@ -152,7 +154,7 @@ def main(cfg: Config) -> Path:
     side_files: list[SideFiles] = [source.copy_tokenizer, chat.save] if cfg.full else [chat.save]
     with Checkpoints(run_path(cfg), identity, world, cfg.keep, side_files) as checkpoints:
         adapter = lora.starting_adapter_of(cfg.init_from, checkpoints.newest, world)
-        model = build_model(cfg, source, data, adapter)
+        model = build_model(cfg, source, encoder, adapter, stopping.turn_ends(chat, data.train))
         train(cfg, world, plan, data, model, checkpoints)
     return checkpoints.path
 

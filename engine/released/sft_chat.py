@@ -10,12 +10,14 @@ from engine.models.text import Tokenizer
 from engine.packing import Packer, Tokens
 from engine.sft.encoder import tokenise
 from engine.sft.messages import Message
+from engine.sft.model import TokenLosses
 from engine.sft.options import DAY_OF_0_1, Chat
 from engine.sft.rows import Row
 from engine.sft.rules_0_1 import FormatOf01
 from engine.sft.template import Template
 
 import numpy as np
+from torch import nn
 
 __all__ = ["Encoder", "Rendered", "Renderer"]
 
@@ -68,6 +70,17 @@ class Encoder:
         self.packer = packer
         self.max_length = max_length
         self.fingerprint = files.digest(renderer.fingerprint, max_length)[:16]
+
+    @property
+    def chat(self) -> FormatOf01:
+        """For today's `build_model`."""
+        return self.renderer.chat
+
+    def token_losses(self, model: nn.Module) -> TokenLosses:
+        """For today's `build_model`, which so gives the module that it gave in the release."""
+        from engine.released.sft_model import LanguageModel  # which is built on this module
+
+        return LanguageModel(model, self)
 
     def cost(self, row: Row) -> float:
         """An estimate of the tokens."""

@@ -10,12 +10,13 @@ from engine.errors import UserError
 from engine.models.text import Tokenizer
 from engine.packing import Packer, Tokens
 from engine.sft.format import ChatFormat
+from engine.sft.model import TokenLosses
 from engine.sft.rows import Row
 from engine.sft.turns import Transcript
 
 import numpy as np
 from numpy.typing import ArrayLike
-from torch import Tensor
+from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,10 @@ class Encoder:
         ]
         inputs = {"tokens": tokens, "read": read, "targets": self.packer.tensor(targets)}
         return inputs, self.packer.tensor(np.concatenate(weights))
+
+    def token_losses(self, model: nn.Module) -> TokenLosses:
+        """The module that takes what `collate` gives, around a causal LM with any adapter in place."""
+        return TokenLosses(model, self.packer)
 
     def require_targets(self, rows: Sequence[Row]) -> None:
         """Refuse a set in which nothing is left to learn."""

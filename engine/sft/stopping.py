@@ -1,5 +1,7 @@
 """A tuned model stops: it can write the token that ends a turn, and its generation config says to stop there."""
 
+from collections.abc import Sequence
+
 from engine import log
 from engine.data.index import Rows
 from engine.sft.format import ChatFormat
@@ -8,22 +10,22 @@ from engine.sft.model import TokenLosses
 from transformers import PreTrainedModel
 
 
-def stop_at(model: PreTrainedModel, chat: ChatFormat, ends: list[str]) -> list[int]:
+def stop_at(model: PreTrainedModel, chat: ChatFormat, ends: Sequence[str]) -> list[int]:
     """Have `generate` stop at these tokens too. Gives the ids of those at which the model did not stop before."""
     known = model.generation_config.eos_token_id
     known = [known] if isinstance(known, int) else list(known or ())
-    new = [token for token in chat.tokenizer.stock.convert_tokens_to_ids(ends) if token not in known]
+    new = [token for token in chat.tokenizer.stock.convert_tokens_to_ids(list(ends)) if token not in known]
     if new:
         model.generation_config.eos_token_id = known + new
     return new
 
 
-def add_turn_ends(model: PreTrainedModel, chat: ChatFormat, train: Rows) -> list[int]:
-    """`stop_at` the tokens that end the taught turns of this data."""
-    eos = chat.tokenizer.stock.eos_token
+def turn_ends(chat: ChatFormat, train: Rows) -> list[str]:
+    """The tokens that end the taught turns of this data."""
     if train.facts["has conversations"] or (chat.parses_special_tokens and chat.templates):
-        return stop_at(model, chat, chat.template_ends())
-    return stop_at(model, chat, [eos] if eos else [])
+        return chat.template_ends()
+    eos = chat.tokenizer.stock.eos_token
+    return [eos] if eos else []
 
 
 def report(new_ends: list[int], model: TokenLosses, chat: ChatFormat) -> None:
