@@ -7,7 +7,7 @@ import inspect
 from engine import distributed, models
 from engine.batches import MicroBatch
 from engine.packing import Packer
-from engine.released import MOVED
+from engine.released import MOVED, _old_names_of
 from engine.sft import chat
 from recipes import lora_sft
 
@@ -35,8 +35,8 @@ def _is_old(dotted):
             module = vars(module)[part]
             if inspect.ismodule(module) and module.__name__.startswith("engine.released"):
                 return True
-        else:
-            return True
+        else:  # where it is no old name either, a variable is called as a module is
+            return _old_names_of(path) is not None or hasattr(module, part)
     return False
 
 
