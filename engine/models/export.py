@@ -50,7 +50,7 @@ def merge(model: nn.Module) -> PreTrainedModel:
     is_changed = head is not None and (_is_wrapped(head) or _is_wrapped(base.get_input_embeddings()))
     if is_changed:
         _give_own_weight(head)
-    merged = adapted.base_model.merge_and_unload()
+    merged: PreTrainedModel = adapted.base_model.merge_and_unload()
     if is_changed and merged.get_output_embeddings().weight is not merged.get_input_embeddings().weight:
         merged.config.tie_word_embeddings = False
         merged.config.get_text_config().tie_word_embeddings = False
