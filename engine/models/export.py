@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from engine import distributed, files, log, models
 from engine.checkpoint import store
@@ -50,10 +50,10 @@ def merge(model: nn.Module) -> PreTrainedModel:
     is_changed = head is not None and (_is_wrapped(head) or _is_wrapped(base.get_input_embeddings()))
     if is_changed:
         _give_own_weight(head)
-    merged: PreTrainedModel = adapted.base_model.merge_and_unload()
-    if is_changed and merged.get_output_embeddings().weight is not merged.get_input_embeddings().weight:
-        merged.config.tie_word_embeddings = False
-        merged.config.get_text_config().tie_word_embeddings = False
+    merged = adapted.base_model.merge_and_unload()
+    if is_changed and base.get_output_embeddings().weight is not base.get_input_embeddings().weight:
+        base.config.tie_word_embeddings = False
+        base.config.get_text_config().tie_word_embeddings = False
     return merged
 
 
@@ -63,7 +63,7 @@ def _give_own_weight(head: nn.Module) -> None:
         return
     layer = getattr(head, "token_adapter", head)  # where single rows train
     if getattr(layer, "tied_adapter", None) is None:
-        plain = getattr(layer, "base_layer", layer)
+        plain = cast(nn.Linear, getattr(layer, "base_layer", layer))
         plain.weight = nn.Parameter(plain.weight.clone())
 
 
