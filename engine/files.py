@@ -1,6 +1,5 @@
-"""Digests, text's encoding, outputs that appear whole, and the cache folder."""
+"""Digests, small text files, outputs that appear whole, and the cache folder."""
 
-import codecs
 import hashlib
 import json
 import os
@@ -120,18 +119,11 @@ def _check_replaceable(named: str | Path, target: Path, folder: bool) -> None:
         raise UserError(f"{named} is a mount point or the current folder: name a new folder inside it")
 
 
-def codec(beginning: bytes, encoding: str = "utf-8") -> str:
-    """The codec for a file with this `beginning`: the one that its byte-order mark names, else `encoding`."""
-    fallback = webencodings.Encoding(encoding, codecs.lookup(encoding))
-    _, found = webencodings.decode(beginning[:3], fallback, errors="ignore")
-    return found.codec_info.name
-
-
 def read_text(path: str | Path, flag: str) -> str:
     """A small file that the user has written, and named in `flag`."""
     try:
-        raw = Path(path).read_bytes()
-        return raw.decode(codec(raw)).removeprefix("\ufeff").replace("\r\n", "\n")
+        text, _ = webencodings.decode(Path(path).read_bytes(), "utf-8", errors="strict")
+        return text.replace("\r\n", "\n")
     except (OSError, ValueError) as error:
         raise UserError(f"{flag} {path}: {getattr(error, 'strerror', 'save it as UTF-8')}") from None
 

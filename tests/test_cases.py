@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+import zipfile
 from pathlib import Path
 
 from engine import distributed
@@ -112,6 +113,9 @@ def test_a_folder_of_parts_is_read_whole():
 
 def test_a_backup_is_not_the_corpus_in_a_folder_or_a_zip(tmp_path, capsys):
     archive = shutil.make_archive(tmp_path / "beir", "zip", RERANK, "beir-with-backup")
+    with zipfile.ZipFile(archive, "a") as packed:
+        for name in (".DS_Store", "__MACOSX/._beir-with-backup", "README.md"):
+            packed.writestr(name, "no rows")
     for source in (RERANK / "beir-with-backup", archive):
         assert [docs for _, docs, _ in plain(read(source, split="train"))] == [[BEES, WASPS], [TRAM, FERRIES]]
         assert "corpus.bak.jsonl" in capsys.readouterr().out.partition("left out")[2]
@@ -162,6 +166,19 @@ def test_rows_that_share_a_query_are_mined_once(tmp_path):
     rows = [{"query": query, "pos": [text]} for query, text in ("qa", "rb", "qc", "qa")]
     merged = mining.with_known_positives(Groups(indexed(tiny.write(tmp_path / "rows", rows))))
     assert plain(merged) == [("q", ["a", "c"], [1, 1]), ("r", ["b"], [1])]
+
+
+def test_rows_that_each_number_their_documents_share_no_positive(tmp_path):
+    rows = [{"query": query, "pos": [{"id": 1, "text": text}]} for query, text in (("bees", BEES), ("tram", TRAM))]
+    found = Groups(indexed(tiny.write(tmp_path / "rows", rows)))
+    ranked = mining.Bm25(mining.own_documents(found))(found[0], 2)
+    assert plain([ranked]) == [("bees", [BEES, TRAM], [1, 0])]
+
+
+def test_a_run_that_is_not_used_is_still_an_input():
+    run = str(RERANK / "empty.trec")
+    with pytest.raises(UserError, match="is one of the input files"):
+        indexed(RERANK / "hits.jsonl", "score", run=(run,)).refuse_overwriting(run)
 
 
 def test_a_runs_ids_never_collide():
@@ -244,6 +261,20 @@ def test_minus_one_is_no_label_or_a_class(tmp_path):
     for classes in (["-1", "1"], ["-1", "0", "1"]):
         path = tiny.write(tmp_path / "rows", [{"text": "a", "label": int(label)} for label in classes * 2])
         assert labelled(path).facts["classes"] == classes
+    stars = tiny.write(tmp_path / "stars", [{"text": "a", "label": label} for label in (1, 2, 3, -1)])
+    assert labelled(stars, skip_bad_rows=True).facts["classes"] == ["1", "2", "3"]
+
+
+def test_a_databases_null_is_pointed_out(tmp_path, capsys):
+    labelled(tiny.write(tmp_path / "rows", [{"text": "a", "label": label} for label in ("good", "NULL")]))
+    assert "rows:2: 'NULL' is read as a class" in capsys.readouterr().out
+
+
+def test_a_cut_emoji_is_no_fault_of_the_encoding(tmp_path):
+    (tmp_path / "rows").write_text('{"text": "a", "label": 0}\n{"text": "b \\ud83d", "label": 1}\n')
+    with pytest.raises(UserError, match="rows:2: the row holds half a character") as refusal:
+        labelled(tmp_path / "rows")
+    assert "--skip-bad-rows" in str(refusal.value) and "--encoding" not in str(refusal.value)
 
 
 def test_a_total_row_is_pointed_out(capsys):
@@ -256,7 +287,5 @@ def test_another_encoding_is_named_and_never_guessed():
         labelled("windows-1252.csv")
     assert "--skip-bad-rows" not in str(refusal.value)
     assert labelled("windows-1252.csv", encoding="cp1252")[0]["texts"] == ["un café très bon"]
-    with pytest.raises(UserError, match="superscript.csv is UTF-8, which --encoding cp1252 would garble"):
-        labelled("superscript.csv", encoding="cp1252")
     with pytest.raises(UserError, match="--encoding ansi is unknown"):
         Reading(encoding="ansi")

@@ -105,6 +105,7 @@ def test_parquets_added_nulls_are_dropped():
         ("rows.zip", (CASES / "not-downloaded.parquet").read_text(), "Git LFS pointer"),
         ("notes.md", "# Bees\n\nThey make honey, and wax.\n", "is a document"),
         ("rows.csv", "<!DOCTYPE html>\n<html>Sign in, please</html>\n", "is a web page"),
+        ("NOTES", "Bees make honey, and wax.\nAnts dig, all day.\n", "looks like prose"),
         ("rows.txt", "```\na text\n```\n", "code fence"),
         ("rows.json", '{"text":{"0":"a","1":"b"}}', "orient='records'"),
     ],
@@ -139,6 +140,30 @@ def test_a_folder_gives_its_split_and_names_what_is_left_out(tmp_path, capsys):
     assert len(texts(folder_of(folder, "train-3.jsonl"))) == 3  # the cache notices a new file
     with pytest.raises(UserError, match="can't tell what to read .* de/train.jsonl, en/train.jsonl"):
         texts(folder_of(tmp_path / "configs", "en/train.jsonl", "de/train.jsonl", "README.md"))
+
+
+def test_a_folders_test_split_and_backups_are_not_trained_on(tmp_path, capsys):
+    folder = folder_of(tmp_path, "data.jsonl", "license_questions.jsonl", "data_backup_2024.jsonl", "test.jsonl")
+    assert texts(folder) == ["data.jsonl", "license_questions.jsonl"]
+    assert "left out: data_backup_2024.jsonl, test.jsonl\n" in capsys.readouterr().out
+    assert texts(folder, split="score") == ["test.jsonl"]
+
+
+def test_a_stored_runs_folder_is_read_as_datasets_reads_it(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    folder = folder_of(tmp_path / "parts", "train-part1.jsonl", "part2.jsonl")
+    assert texts(folder, datasets_folders=True) == ["train-part1.jsonl"]
+    assert texts(folder) == ["part2.jsonl", "train-part1.jsonl"]
+
+
+def test_a_second_list_in_a_wrapper_and_a_folder_in_a_glob_are_named(tmp_path, capsys):
+    (tmp_path / "rows.json").write_text(json.dumps({"test": [{"text": "a"}], "data": [{"text": "b"}]}))
+    folder_of(tmp_path, "more/rows.jsonl")
+    assert texts(tmp_path / "[mr]*") == ["b"]
+    output = capsys.readouterr().out
+    assert "the list 'test' beside the rows is not read" in output and f"left out: {tmp_path / 'more'}" in output
 
 
 def test_a_glob_and_each_rows_source(tmp_path):

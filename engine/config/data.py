@@ -17,6 +17,9 @@ class Reading(Settings):
     raw_values: bool = flag(
         False, "Keep class numbers, -1, labels' case and Parquet's nulls as stored.", free=True, formerly=True
     )
+    datasets_folders: bool = flag(
+        False, "The datasets library chooses and reads a folder's files.", free=True, hidden=True, formerly=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -13,12 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO, cast
 
-from engine import files, log
+from engine import log
 from engine.data import jsons, sources, tables
 from engine.data.tables import Record
 from engine.data.values import ClassNumber
 from engine.errors import UserError, require
 
+import webencodings
 from xopen import xopen
 
 MAX_ROW = 1 << 25  # characters
@@ -69,36 +70,33 @@ def _text_records(path: Path, suffix: str, hints: Hints) -> Iterator[Record]:
     encoding = hints.encoding
     with _opened(path, encoding) as file:
         head = file.read(_MEGABYTE).lstrip("\ufeff").lstrip()
-        if not file.encoding.startswith("utf") and _is_utf8_beyond_ascii(head.encode(file.encoding, "surrogateescape")):
-            raise UserError(f"{path} is UTF-8, which --encoding {encoding} would garble: save all the files as UTF-8")
     if not head:
         return
     for beginning, problem in _WRONG_BEGINNINGS.items():
         if head[:30].lower().startswith(beginning):
             raise UserError(f"{path} {problem}")
     if head[:200].count("\0") > len(head[:200]) / 10:
-        raise UserError(f"{path} is not text, or is UTF-16 with no byte-order mark: name that with --encoding utf-16le")
+        raise UserError(
+            f"{path} is not text: unpack a tar, or for UTF-16 with no byte-order mark give --encoding utf-16le"
+        )
     if _PANDAS_BY_COLUMN.match(head) and "\n" not in head.rstrip():
         raise UserError(f"{path} is a data frame that is not saved row by row: use to_json(orient='records')")
     is_json = suffix.startswith(".json") or (suffix != ".tsv" and re.match(r'\{\s*"|\[\s*[{\["]', head))
+    first_line = head.partition("\n")[0]
+    may_be_prose = hints.prose and suffix not in (".csv", ".tsv") and not tables.is_header(first_line, names)
     if is_json and jsons.is_one_a_line(head, suffix, names):
         yield from ((number, line) for number, line in enumerate(_lines(path, encoding), 1) if not line.isspace())
     elif is_json:
         with _opened(path, encoding) as file:
             yield from jsons.Stream(path, file, MAX_ROW).records(names)
-    elif hints.prose and suffix == ".txt" and not tables.is_header(head.partition("\n")[0], names):
+    elif may_be_prose and suffix == ".txt":
         lines = enumerate(_lines(path, encoding), 1)
         yield from ((number, {"text": line.rstrip("\n")}) for number, line in lines if line.strip())
+    elif may_be_prose and not re.search(r"\t|\||[,;]\S", first_line):
+        raise UserError(f"{path} looks like prose: name it .txt if each line is a text, or .csv if it is a table")
     else:
         csv.field_size_limit(MAX_ROW)
         yield from tables.records(path, lambda: _lines(path, encoding), names, suffix)
-
-
-def _is_utf8_beyond_ascii(beginning: bytes) -> bool:
-    try:
-        return not codecs.getincrementaldecoder("utf-8")().decode(beginning).isascii()
-    except UnicodeDecodeError:
-        return False
 
 
 class _FileWithProgress(io.FileIO):
@@ -119,8 +117,10 @@ def _opened(path: Path, encoding: str) -> Iterator[TextIO]:
     with _FileWithProgress(path) as raw, closing(raw.progress):
         decompressed = cast(io.RawIOBase, xopen(io.BufferedReader(raw), "rb", threads=0))
         binary = io.BufferedReader(decompressed, _MEGABYTE)
+        named = webencodings.Encoding(encoding, codecs.lookup(encoding))
+        _, used = webencodings.decode(binary.peek(3)[:3], named)  # a byte-order mark overrules the name
         # Bytes that the encoding lacks pass as surrogates, and are reported with their row when it is stored.
-        with io.TextIOWrapper(binary, files.codec(binary.peek(3), encoding), "surrogateescape") as text:
+        with io.TextIOWrapper(binary, used.codec_info.name, "surrogateescape") as text:
             yield text
 
 

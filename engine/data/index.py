@@ -4,6 +4,7 @@ import hashlib
 import json
 import marshal
 import os
+import re
 import sqlite3
 from array import array
 from collections.abc import Callable, Collection, Sequence
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 SHOWN = 20  # bad rows that one message lists
 _WRITTEN_TOGETHER = 100
+_UNDECODED_BYTE = re.compile(r"\\udc[89a-f]")  # as repr shows it
 Take = Callable[[Any, str], Any]  # is given a record and its place, which is FILE:LINE
 _SCHEMA = """
     PRAGMA page_size = 32768; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
@@ -44,8 +46,10 @@ def encode(value: Any) -> bytes:
     """A value as JSON. Bytes are taken to be that already."""
     try:
         return value if isinstance(value, bytes) else orjson.dumps(value, default=list)
-    except orjson.JSONEncodeError:
-        raise Misread("the text is not valid UTF-8: name its encoding with --encoding, such as cp1252") from None
+    except orjson.JSONEncodeError as error:
+        if _UNDECODED_BYTE.search(repr(value)):
+            raise Misread("the text is not valid UTF-8: name its encoding with --encoding, such as cp1252") from None
+        raise BadRow(f"the row holds half a character, such as a cut emoji, or a huge number ({error})") from None
 
 
 def _printable(text: str) -> str:
@@ -120,7 +124,7 @@ class Builder:
         A table's header is recognised by `names`. `kind` is for a file beside the data, such as the corpus.
         With `convert`, records go to that first, on every core, and `take` gets its results. It must change nothing.
         """
-        listing = sources.expand(source, self.split)
+        listing = sources.expand(source, self.split, self.cfg.datasets_folders)
         self.watch(sources.location(source))
         if listing.left_out:
             self.warn(source, f"files that are left out: {', '.join(listing.left_out)}")
@@ -258,7 +262,7 @@ def index(sources: Sequence[str], cfg: "Reading", split: str, fill: Callable[[Bu
     """The rows that `fill` adds, from the cache unless a file that it read, the reader's code or `key` has changed."""
     if not sources:
         raise UserError("there is no data: give --train")
-    settings = (cfg.columns, cfg.skip_bad_rows, cfg.encoding, cfg.raw_values)
+    settings = (cfg.columns, cfg.skip_bad_rows, cfg.encoding, cfg.raw_values, cfg.datasets_folders)
     name = files.digest(os.getcwd(), sources, settings, split, code_digest(index), code_digest(fill), key)
     path = files.cache_dir("data") / f"{name[:32]}.sqlite"
     if not _is_current(path):

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from engine import log
 from engine.data.tables import Record
 from engine.data.values import BadRow, field_name
 from engine.errors import UserError
@@ -75,7 +76,10 @@ def is_one_a_line(head: str, suffix: str, names: Collection[str]) -> bool:
 
 
 class Stream:
-    """Reads the values of a JSON file that is not one a line, holding only a little of it at a time."""
+    """Reads the values of a JSON file that is not one a line, holding only a little of it at a time.
+
+    Streaming libraries such as ijson give no line numbers, and refuse the NaN that Python itself writes.
+    """
 
     def __init__(self, path: Path, file: TextIO, longest: int) -> None:
         self.path = path
@@ -88,19 +92,25 @@ class Stream:
     def records(self, names: Collection[str]) -> Iterator[Record]:
         """Each row, with the line on which it begins."""
         wrapper_end = _wrapper_end(self.text, names)
-        in_list = bool(wrapper_end) or self._peek() == "["
-        if in_list:
+        opening = self.text[:wrapper_end]
+        if wrapper_end or self._peek() == "[":
             self._move(wrapper_end or self.at + 1)
             while self._peek() != "]":
                 yield self.line, self._value()
             self._move(self.at + 1)
         if wrapper_end:
-            rest = parse('{"":0' + self.text[self.at :] + self.file.read(self.longest))
-            if isinstance(rest, BadRow):
-                raise UserError(f"{self.path}:{self.line}: what follows the list of rows is {rest}")
+            self._check_wrapper(opening + self.text[self.at - 1 :] + self.file.read(self.longest))
             return
         while self._peek():
             yield self.line, self._value()
+
+    def _check_wrapper(self, without_rows: str) -> None:
+        wrapper = parse(without_rows)
+        if isinstance(wrapper, BadRow):
+            raise UserError(f"{self.path}:{self.line}: what follows the list of rows is {wrapper}")
+        for key, value in wrapper.items():
+            if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+                log.warn(f"{self.path}: the list {key!r} beside the rows is not read")
 
     def _move(self, to: int) -> None:
         self.line += self.text.count("\n", self.at, to)

@@ -16,9 +16,9 @@ import filelock
 
 HUB = "hf:"  # hf:NAME, hf:NAME:SPLIT or hf:NAME:CONFIG:SPLIT
 _DATA = re.compile(r"(?i)\.(jsonl?|ndjson|[ct]sv|txt|trec|parquet|arrow|feather|xlsx?|ods)(\.(gz|bz2|xz|zst))?$")
-_BACKUP = re.compile(r"(?i)(^|[/._ -])(bak|backup|old|orig|copy|tmp)[\d/. ]|\(\d+\)|~\$|cache-\w+\.arrow")
+_BACKUP = re.compile(r"(?i)(^|[/._ -])(bak|backup|old|orig|copy|tmp)[\d/._ -]|\(\d+\)|~\$|cache-\w+\.arrow")
 _NEVER_ROWS = re.compile(
-    r"(?i)(^|/)(__MACOSX/|(readme|licen[cs]e)[^/]*$|(state|dataset_infos?|dataset_dict)\.json$)"
+    r"(?i)(^|/)(__MACOSX(/|$)|(readme|licen[cs]e)(\.md|\.txt)?$|(state|dataset_infos?|dataset_dict)\.json$)"
     r"|\.(png|jpe?g|webp|gif|bmp|tiff?)$"
 )
 _SPLITS = {
@@ -36,23 +36,32 @@ class Listing:
     left_out: list[str] = field(default_factory=list)
 
 
-def expand(source: str, split: str) -> Listing:
+def expand(source: str, split: str, datasets_folders: bool = False) -> Listing:
     """The files of `source`. Where it has several splits, those for `split`: train, dev or score."""
-    place = location(source)
+    place = unpacked(location(source))
     options = source.split(":")[2:] if source.startswith(HUB) else []
-    if source.startswith(HUB) and not os.path.exists(place):
+    is_on_hub = source.startswith(HUB) and not os.path.exists(place)
+    if is_on_hub or (datasets_folders and _is_plain_folder(location(source))):
         return Listing(_from_hub(source, split, *options[::-1][:2]))
-    place = unpacked(place)
     if os.path.isdir(place):
         return _from_folder(Path(place), source, split, *options[-1:])
     if os.path.isfile(place):
         return Listing([place])
     if os.path.exists(place):
         raise UserError(f"{source} is a pipe or a device, and data is read more than once: save it to a file")
-    matches = sorted(filter(os.path.isfile, glob.glob(place, recursive=True)))
+    matches = sorted(glob.glob(place, recursive=True))
     if not matches:
         raise UserError(f"{source}: No such file or directory")
-    return Listing([path for match in matches for path in expand(match, split).paths])
+    if "**" in place:  # which has matched the folders' files too
+        matches = [match for match in matches if not os.path.isdir(match)]
+    listings = [expand(match, split) if not os.path.isdir(match) else Listing([], [match]) for match in matches]
+    paths = [path for listing in listings for path in listing.paths]
+    return Listing(paths, [name for listing in listings for name in listing.left_out])
+
+
+def _is_plain_folder(path: str) -> bool:
+    """Whether it is a folder that `save_to_disk` did not write."""
+    return os.path.isdir(path) and not any(Path(path, name).exists() for name in ("state.json", "dataset_dict.json"))
 
 
 def location(source: str) -> str:
@@ -80,8 +89,8 @@ def unpacked(path: str) -> str:
                     shutil.unpack_archive(path, scratch, "zip")
                 except (zipfile.BadZipFile, RuntimeError) as error:
                     raise UserError(f"{path} can't be unpacked: {error}") from None
-    inside = [entry for entry in folder.iterdir() if entry.name != "__MACOSX"]
-    return str(inside[0] if len(inside) == 1 else folder)
+    inside = [name for name in glob.glob("*", root_dir=folder) if not _NEVER_ROWS.search(name)]
+    return str(folder / inside[0] if len(inside) == 1 else folder)
 
 
 def is_data(name: str) -> bool:
@@ -100,13 +109,17 @@ def of_split(names: list[str], split: str, named: str = "") -> list[str]:
     if named:
         exact = [name for name in names if re.search(rf"(^|/){re.escape(named)}([-./]|$)", name)]
         return exact or [name for name in names if split_of(name) == _SPLITS.get(named, named)]
-    present = {split_of(name) for name in names} - {None}
+    splits = {name: split_of(name) for name in names}
+    if "train" not in splits.values():  # data.csv is for training where test.csv lies beside it
+        suffixes = {Path(name).suffix for name in names if splits[name]}
+        splits |= {name: "train" for name in names if not splits[name] and Path(name).suffix in suffixes}
+    present = set(splits.values()) - {None}
     if len(present) < 2:
         return names
     wanted = split
     if split == "score":
         wanted = "dev" if "dev" in present else "test"
-    return [name for name in names if split_of(name) == wanted]
+    return [name for name in names if splits[name] == wanted]
 
 
 def _from_folder(folder: Path, source: str, split: str, named: str = "") -> Listing:
@@ -144,6 +157,8 @@ def _from_hub(source: str, split: str, named: str = "", config: str | None = Non
         form = f"{HUB}{location(source)}:CONFIG:SPLIT"
         raise UserError(f"{source} can't be loaded: {cause} (a config is named as {form})") from None
     chosen = of_split(list(splits), split, named)
+    if len(splits) > 1 and not named:
+        chosen = list(filter(split_of, chosen))
     if len(chosen) > 1:
         chosen = [name for name in chosen if name == named or (not named and name in _SPLITS)]
     if len(chosen) != 1:

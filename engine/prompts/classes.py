@@ -40,11 +40,12 @@ def by_spelling(counts: Counter[str], classes: Sequence[str] = ()) -> dict[str, 
 
 
 def minus_one_is_no_label(counts: Counter[str]) -> bool:
-    """-1 beside 0 and 1 is a class only where those are all, and come in like numbers."""
-    if not counts.keys() >= {"-1", "0", "1"} or not all(name.isdecimal() for name in counts.keys() - {"-1"}):
+    """-1 beside two or more whole numbers is a class only where those are 0 and 1, and all come in like numbers."""
+    others = counts.keys() - {"-1"}
+    if "-1" not in counts or len(others) < 2 or not all(name.isdecimal() for name in others):
         return False
     fewer, more = sorted((counts["0"], counts["1"]))
-    return len(counts) > 3 or not fewer / 2 < counts["-1"] < more * 2
+    return others != {"0", "1"} or not fewer / 2 < counts["-1"] < more * 2
 
 
 def in_order(classes: set[str], declared: Sequence[str] = ()) -> list[str]:

@@ -123,6 +123,8 @@ class Reader:
                 continue
             if name != label:
                 self.builder.warn(place, f"the label {label!r} is read as {name!r}")
+            if name.lower() in ("null", "nan", "n/a", "#n/a"):
+                self.builder.warn(place, f"{name!r} is read as a class: if it means no label, delete such rows")
             if points_out_lone_rows and sizes[name] == 1:
                 self.builder.warn(place, "this row's class has one row only: is it a total, a note or a misspelling?")
             self.builder.add({"texts": orjson.loads(texts), "label": name}, place, key=texts)

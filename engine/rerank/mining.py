@@ -101,8 +101,17 @@ class Bm25:
 
 
 def own_documents(groups: Groups) -> list[Item]:
-    """Where there is no corpus: every document that the data holds."""
-    return list({identity(doc): doc for group in groups for doc in group.docs}.values())
+    """Where there is no corpus: every document that the data holds.
+
+    Rows may each number their own documents, so an id that several texts have says nothing, and is dropped.
+    """
+    docs = {}
+    contents = defaultdict(set)
+    for group in groups:
+        for doc in group.docs:
+            docs[identity(doc)] = doc
+            contents[doc.id].add(identity(doc))
+    return [doc if len(contents[doc.id]) == 1 else doc._replace(id=None) for doc in docs.values()]
 
 
 def with_known_positives(groups: Groups) -> Iterator[Group]:

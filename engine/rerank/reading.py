@@ -262,6 +262,7 @@ class Reader:
 
     def _read_run(self, source: str) -> None:
         if not self.judgements.has_qrels:
+            self.builder.watch(source)  # which keeps an output from replacing it
             self.builder.warn(source, "--run goes with qrels, and is not used for rows that list their candidates")
             return
         before = self.judgements.run_rows
