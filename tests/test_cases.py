@@ -153,6 +153,29 @@ def test_a_querys_own_entry_is_no_candidate_but_a_stranger_with_its_id_is(tmp_pa
     assert ([doc.id for doc in scored.docs], scored.labels, scored.retriever) == (["2", "3"], [1, 0], [8, 7])
 
 
+@pytest.mark.parametrize(
+    ("content", "run"),
+    [
+        ("1 0 2 1\n1 0 1 0\n", None),
+        ("1 0 2 1\n", "1 Q0 2 1 9 x\n1 Q0 1 2 8 x\n"),
+        ('{"query": "1", "pos": ["2"], "neg": ["1"]}\n', None),
+        ('{"query_id": 1, "positive_document_ids": [2], "negative_document_ids": [1]}\n', None),
+    ],
+    ids=["qrels", "run", "bare ids", "Tevatron"],
+)
+def test_queries_and_documents_that_are_numbered_alike_stay_apart(content, run, tmp_path):
+    stranger = "Wasps are often taken for bees"
+    (tmp_path / "corpus.tsv").write_text(f"1\t{stranger}\n2\t{BEES}\n")
+    (tmp_path / "queries.tsv").write_text("1\tbees\n2\tthe tram\n")
+    (tmp_path / "rows").write_text(content)
+    (tmp_path / "run").write_text(run or "")
+    beside = {kind: (str(tmp_path / f"{kind}.tsv"),) for kind in ("corpus", "queries")}
+    (group,) = read(tmp_path / "rows", run=(str(tmp_path / "run"),) if run else (), **beside)
+    assert plain([group]) == [("bees", [BEES, stranger], [1, 0])]
+    assert mining.with_window(group, group, 1, 2).docs == group.docs
+    assert trec.Lines()(group, [2, 1])[1] == "1 0 2 1\n1 0 1 0\n"
+
+
 def test_bm25_finds_words_that_no_space_sets_apart():
     _, ranked = mined(RERANK / "chinese", 1)
     assert [doc.id for doc in ranked.docs] == ["d4"]

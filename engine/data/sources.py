@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from engine import files
+from engine import files, log
 from engine.errors import UserError, require
 
 import filelock
@@ -40,8 +40,10 @@ def expand(source: str, split: str, datasets_folders: bool = False) -> Listing:
     """The files of `source`. Where it has several splits, those for `split`: train, dev or score."""
     place = unpacked(location(source))
     options = source.split(":")[2:] if source.startswith(HUB) else []
-    is_on_hub = source.startswith(HUB) and not os.path.exists(place)
-    if is_on_hub or (datasets_folders and _is_plain_folder(location(source))):
+    is_left_to_datasets = datasets_folders and _is_plain_folder(location(source))
+    if is_left_to_datasets:
+        log.warn_once(f"{source} is read by the datasets library, as when this run began, which may leave files out")
+    if is_left_to_datasets or (source.startswith(HUB) and not os.path.exists(place)):
         return Listing(_from_hub(source, split, *options[::-1][:2]))
     if os.path.isdir(place):
         return _from_folder(Path(place), source, split, *options[-1:])

@@ -59,10 +59,11 @@ def is_own_entry(query_id: str | None, query: str, doc_id: str | None, doc: str)
     Equal ids are not enough: many sets number their queries and their documents alike.
     """
     query = " ".join(query.split())
-    if not query or (query_id != doc_id and len(doc) > 2 * len(query) + 100):
+    if not query or len(doc) > 2 * len(query) + 100:  # which spares splitting each long document
         return False
     doc = " ".join(doc.split())
-    return doc == query or (query_id is not None and query_id == doc_id and doc.endswith(query))
+    is_titled_copy = doc.endswith(query) and len(doc) <= 2 * len(query)
+    return doc == query or (is_titled_copy and query_id is not None and query_id == doc_id)
 
 
 class Judgements:
