@@ -16,7 +16,7 @@ import torch
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
-GPU_TOKENS = 16384  # a larger micro-batch is no faster
+GPU_TOKENS = 16384  # the largest default budget, however much would fit
 
 
 class BaseModel(Protocol):

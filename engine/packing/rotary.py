@@ -1,7 +1,7 @@
 """Attention modules whose rotary embedding takes three kernels each way, and a fifth of transformers' memory traffic.
 
-On a GPU those passes cost a small model more than its matrix products. transformers has no hook for the rotation
-alone, so these classes stand in for the modules around it, with the same parts under the same names.
+transformers has no hook for the rotation alone, so these classes stand in for the modules around it, with the same
+parts under the same names.
 """
 
 from typing import Any
