@@ -21,6 +21,7 @@ settings.load_profile("quick")
 def _private_cache(tmp_path_factory):
     os.environ["ZEROLOOP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # threads that spin starve each other on a busy machine
     torch.set_num_threads(1)
     distributed.quiet()
 

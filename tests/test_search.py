@@ -88,7 +88,7 @@ def test_the_space_is_checked_against_the_recipe(tmp_path):
     )
     (tmp_path / "beside.py").write_text("from recipes.lora_sft import Config")
     (tmp_path / "own.py").write_text("from beside import Config")
-    assert "chat_template" in vars(space.recipe_config(tmp_path / "own.py"))
+    assert space.recipe_config(tmp_path / "own.py").__module__ == "recipes.lora_sft"
     for entry, message in (
         ("lrr=1,2", "did you mean --lr"),
         ("lr=uniform:2:1", "the lower first"),
