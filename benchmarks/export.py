@@ -4,6 +4,7 @@ python -m benchmarks.export --layers 64
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -76,6 +77,8 @@ def main() -> None:
         return
     with tempfile.TemporaryDirectory() as folder:
         save_checkpoint(Path(folder), arguments.layers)
+        # glibc gives a large model's freed tensors back at once. This makes it do so with these small ones too.
+        os.environ["MALLOC_MMAP_THRESHOLD_"] = str(128 << 10)
         for way in ("in-memory", "on-disk"):
             subprocess.run([sys.executable, "-m", "benchmarks.export", "--measure", folder, way], check=True)
 
