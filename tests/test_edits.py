@@ -83,6 +83,7 @@ def masters(out):
     return {name: t for name, t in rig.tensors(out / "last", "optimizer").items() if name.startswith("master/")}
 
 
+@pytest.mark.slow
 def test_any_torch_optimizer(base, tmp_path):
     names = ("sgd", "amsgrad", "rmsprop")
     outcomes = unbroken_and_resumed(tmp_path, *(base | {"recipe": with_optimizer(tmp_path, name)} for name in names))
@@ -165,6 +166,7 @@ def encoded_queries():
         yield seen
 
 
+@pytest.mark.slow
 def test_a_weight_for_each_file_and_patience_across_a_resume(base, rows, tmp_path):
     weighted = edits.edited(tmp_path, "lora_rerank", PAGE, "Your own sampler")
     patient = edits.edited(tmp_path, "lora_rerank", PAGE, "Stop when evaluations bring no gain")

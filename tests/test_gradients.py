@@ -78,6 +78,7 @@ def test_pointwise_loss_offload_full_training_and_the_plain_path(check):
     check(2, cases + [(kind, {"zero": 3, "fast": False, "micro_tokens": 70}) for kind in ("bert", "llama")])
 
 
+@pytest.mark.slow
 def test_every_family_at_stage_3_and_one_notice_where_there_is_no_fast_path(check):
     kinds = tiny.ENCODERS + tiny.DECODERS
     outcomes = check(

@@ -23,6 +23,7 @@ def argv(model, rows):
     )
 
 
+@pytest.mark.slow
 def test_ending_the_deepspeed_command_saves_and_torchrun_goes_on(argv, tmp_path):
     log, out = tmp_path / "log", tmp_path / "run"
     command = (

@@ -63,6 +63,7 @@ def small_buckets():
         yield
 
 
+@pytest.mark.slow
 def test_bit_identical_in_every_precision_with_offload_and_in_shards(base, model, tmp_path):
     cases = [{"zero": stage, "precision": "bf16"} for stage in range(4)] + [{"zero": 0}, {"zero": 2, "offload": True}]
     cases += [{"zero": 2, "precision": "fp16", "patches": fp16_allowed, "max_steps": 8, "stop_at": 5}]
