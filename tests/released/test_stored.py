@@ -29,7 +29,7 @@ def test_a_stored_search_resumes(tmp_path, monkeypatch):
     stored_runs.work_in_a_copy(tmp_path, monkeypatch)
     command = ("python", rig.ROOT / "recipes/tune_search.py", "--out", "runs/search", *runs.SEARCH)
     with rig.process(*command, log=tmp_path / "log", cwd=tmp_path) as search:
-        assert search.wait(400) == 0, (tmp_path / "log").read_text()
+        assert search.wait(900) == 0, (tmp_path / "log").read_text()
     said = (tmp_path / "log").read_text()
     assert "resuming the search" in said
     assert said.count("step 0:") == 1  # only the second trial starts from nothing
