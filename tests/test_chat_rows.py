@@ -147,7 +147,7 @@ def test_rendered_text_gets_a_warning_and_a_flag(capsys):
         ({"messages": [user(" \n"), assistant("b")]}, "the user's message is missing or empty"),
         ({"messages": [user("a") | {"weight": 2}, assistant("b")]}, "a user message has the weight 2"),
         ({"other": 1}, "no known format"),
-        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "--columns completion=chosen unused_rejected=rejected"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "--columns completion=chosen --ignore-fields rejected"),
         ({"messages": MESSAGES, "rejected_response": "c"}, "preference data"),
         ({"messages": MESSAGES, "kto_tag": False}, "not to give"),
         ({"messages": MESSAGES, "label": "sport"}, "can't tell what label"),
@@ -172,8 +172,10 @@ def test_what_cannot_be_honoured_is_refused(record, message):
 
 
 def test_the_advice_on_preference_data_works(tmp_path):
-    path = tiny.write(tmp_path / "rows", [{"prompt": "a", "chosen": "b", "rejected": "c"}])
-    assert read(path, columns=("completion=chosen", "unused_rejected=rejected")) == [{"prompt": "a", "completion": "b"}]
+    path = tiny.write(tmp_path / "rows", [{"prompt": "a", "chosen": " b", "rejected": " c"}])
+    assert read(path, columns=("completion=chosen",), ignore_fields=("rejected",)) == [
+        {"prompt": "a", "completion": " b"}
+    ]
 
 
 @pytest.mark.parametrize("mark", [{"weight": 0}, {"train": False}, {"loss": "false"}, {"loss_scale": 0}])

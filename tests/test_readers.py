@@ -256,12 +256,9 @@ def test_an_unclosed_quote_is_not_skipped_with_the_rows_that_it_takes_in(tmp_pat
     ("row", "columns", "warning"),
     [
         ({"query": "q", "pos": [{"text": "a", "image_url": "a.png"}]}, (), "not read: pos.image_url"),
-        ({"query": "q", "docs": [{"text": "a", "label": 1}], "labels": [1]}, (), "not read: docs.label"),
         ({"anchor": "q", "positive": "a", "positive_2": "b", "note": ""}, (), "not read: positive_2\n"),
         ({"question": "q", "answer": "a", "text": "b", "label": 1}, (), "not read: text"),
-        ({"query": "q", "doc": "a", "label": 1, "gold": 0}, ("relevance=gold",), "not read: relevance"),
         ({"query": "q", "docs": ["a", "b"], "scores": [0.9, 0.1]}, (), "each score above 0 marks a positive"),
-        (["Frage", "Treffer"], ("query=1", "pos=2"), "there is no header, so ['Frage', 'Treffer'] is a row"),
     ],
 )
 def test_what_may_not_be_read_as_meant_draws_a_warning(row, columns, warning, tmp_path, capsys):

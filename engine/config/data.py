@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from engine.config.settings import Settings, flag
+from engine.data import doubts
 from engine.errors import UserError
 
 
@@ -12,6 +13,8 @@ class Reading(Settings):
 
     # What these produce is held fixed by the data's fingerprint.
     columns: tuple[str, ...] = flag((), "Other field names, as OURS=YOURS (a name, or a number from 1).", free=True)
+    ignore_fields: tuple[str, ...] = flag((), "Fields of a row or a message to read past.", free=True)
+    accept: tuple[doubts.Kind, ...] = flag((), "Doubts about the data that are no reason to stop.", free=True)
     skip_bad_rows: bool = flag(False, "Count, list and leave out bad rows instead of stopping.", free=True)
     encoding: str = flag("utf-8", "Of text files that have no byte-order mark, such as cp1252.", free=True)
     raw_values: bool = flag(

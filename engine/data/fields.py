@@ -1,10 +1,19 @@
-"""A record's fields: under our names where `--columns` maps them, and watched for those that no format reads."""
+"""A record's fields: under our names where `--columns` maps them, and watched for those that no format reads.
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+One rule serves every format: a field that may change what a row means is read, or else the row is refused.
+"""
 
-from engine.data.values import BadRow, field_name
+import re
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from engine.data.values import BadRow, field_name, spelled_messages
 from engine.errors import UserError
+
+# `label_text` and `label_name` only spell out a label, and a `labeler` is a person.
+_CHANGES_MEANING = re.compile(r"(?i)mask|weight|trainable|relevance|(?<![a-z])loss|label(?!l?er|_?text|_?name)")
+_MAY_SPELL_MESSAGES = ("messages", "conversations", "chosen", "rejected")
 
 
 class Columns:
@@ -70,14 +79,62 @@ def watched(value: Any) -> Any:
     return [watched(item) for item in value] if isinstance(value, list) else value
 
 
-def unread(value: Any) -> Iterator[str]:
-    """The fields that hold something and were not read. An object that was passed on whole has none."""
+def _is_message(value: dict[Any, Any]) -> bool:
+    return "role" in value or ("from" in value and "value" in value)
+
+
+def parse_messages(record: dict[str, Any]) -> None:
+    """Replace a cell that spells messages with those messages, so that their fields are watched too."""
+    for name in _MAY_SPELL_MESSAGES:
+        if isinstance(record.get(name), str):
+            with suppress(BadRow):  # the format that reads the field says what is wrong with it
+                record[name] = spelled_messages(record[name], name) or record[name]
+
+
+def without(value: Any, names: Collection[str], is_row: bool = True) -> Any:
+    """A row without these fields of its own and of its messages. A tool's arguments may have any name, and stay."""
+    if isinstance(value, list):
+        return [without(item, names, is_row=False) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if not is_row and _is_message(value):
+        return {key: part for key, part in value.items() if field_name(key) not in names}
+    kept = (key for key in value if not (is_row and key in names))
+    return {key: without(value[key], names, is_row=False) for key in kept}
+
+
+def layout(record: dict[Any, Any]) -> Hashable:
+    """The names of a record's fields, at any depth. Records with the same layout are read alike."""
+    nested: set[Any] = set()
+    pending = list(record.values())
+    for value in pending:
+        if type(value) is dict:
+            nested.update(value)
+            pending += value.values()
+        elif type(value) is list and value and type(value[-1]) in (dict, list):
+            pending += value
+    return tuple(record), frozenset(nested)
+
+
+class Unread(NamedTuple):
+    """A field that a format has not read."""
+
+    path: str  # such as messages.mask
+    name: str
+    is_empty: bool
+    may_change_meaning: bool  # it is inside a message, or is named like a mask, a label or a weight
+
+
+def unread(value: Any, prefix: str = "", in_message: bool = False) -> Iterator[Unread]:
+    """The fields of a `watched` record that were not read. An object that was passed on whole has none."""
     if isinstance(value, list):
         for item in value:
-            yield from unread(item)
+            yield from unread(item, prefix, in_message)
     elif isinstance(value, Watched) and value.read:
+        in_message = in_message or (bool(prefix) and _is_message(value))
         for key, part in value.items():
             if key in value.read:
-                yield from (f"{key}.{name}" for name in unread(part))
-            elif key and part not in (None, "", [], {}):
-                yield key
+                yield from unread(part, f"{prefix}{key}.", in_message)
+            elif key:
+                matters = in_message or bool(_CHANGES_MEANING.search(key))
+                yield Unread(prefix + key, field_name(key), part in (None, "", [], {}), matters)

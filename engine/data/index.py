@@ -7,15 +7,16 @@ import os
 import re
 import sqlite3
 from array import array
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from engine import files, log
 from engine.data import containers, fields, jsons, parallel, sources
+from engine.data.doubts import Doubt
 from engine.data.tables import Record
-from engine.data.values import BadRow, shown
+from engine.data.values import BadRow, field_name
 from engine.errors import UserError
 
 import numpy as np
@@ -59,43 +60,42 @@ def _printable(text: str) -> str:
 class _Converted(NamedTuple):
     place: str
     result: Any  # the format's, or a BadRow
-    warnings: list[str]
+    unread: list[fields.Unread]  # those that hold something
     mapped: set[str] | None  # the entries of --columns found so far, if the record was watched
 
 
 class _Converter:
     """Gives one file's records to a format, and sees what that leaves unread. It may run in another process."""
 
-    def __init__(self, name: str, columns: fields.Columns, convert: Take) -> None:
+    def __init__(self, name: str, columns: fields.Columns, ignored: Collection[str], convert: Take) -> None:
         self.name = name
         self.columns = columns
+        self.ignored = ignored
         self.convert = convert
         self.count = 0
-        self.layouts: set[tuple[str, ...]] = set()
+        self.harmless: set[Hashable] = set()  # the layouts in which nothing that matters is left unread
 
     def __call__(self, numbered: Record) -> _Converted:
         number, raw = numbered
         place = f"{self.name}:{number}"
         self.count += 1
         try:
-            raw = jsons.parse(raw) if isinstance(raw, str) else raw
-            record = self.columns(raw)
-            layout = tuple(record) if isinstance(record, dict) else ()
-            if self.count > parallel.ALONE and layout in self.layouts:  # watching is slow
+            record = self.columns(jsons.parse(raw) if isinstance(raw, str) else raw)
+            layout: Hashable = ()
+            if isinstance(record, dict):
+                fields.parse_messages(record)
+                record = fields.without(record, self.ignored) if self.ignored else record
+                layout = fields.layout(record)
+            if self.count > parallel.ALONE and layout in self.harmless:  # watching is slow
                 return _Converted(place, self.convert(record, place), [], None)
             record = fields.watched(record)
             result = self.convert(record, place)
         except BadRow as problem:
             return _Converted(place, problem, [], self.columns.found)
-        self.layouts.add(layout)
-        warnings = []
-        if self.count == 1 and isinstance(raw, list):
-            warnings.append(f"there is no header, so {shown(raw)} is a row of data")
-        elif self.count == 1 and any(map(str.isdigit, self.columns.names)):
-            warnings.append(f"{shown(list(raw))} names the fields, and is no row of data")
-        if unread := dict.fromkeys(fields.unread(record)):
-            warnings.append(f"not read: {', '.join(unread)}")
-        return _Converted(place, result, warnings, self.columns.found)
+        unread = [field for field in dict.fromkeys(fields.unread(record)) if field.name not in self.ignored]
+        if not any(field.may_change_meaning for field in unread):
+            self.harmless.add(layout)
+        return _Converted(place, result, [field for field in unread if not field.is_empty], self.columns.found)
 
 
 class Builder:
@@ -105,6 +105,7 @@ class Builder:
         self.db = db
         self.cfg = cfg
         self.split = split
+        self.ignored = set(map(field_name, cfg.ignore_fields))
         self.needs_columns = split != "dev"  # whether each entry of --columns must apply; a dev set may have our names
         self.facts: dict[str, Any] = {"formats": [], "warnings": {}}  # whatever a format wants to find again
         self.prose = False  # whether a .txt file with no header holds one text a line
@@ -144,16 +145,16 @@ class Builder:
             known = {*names, *columns.names}
             hints = containers.Hints(known, self.split, self.cfg.encoding, self.prose, self.cfg.raw_values)
             records = containers.read(Path(path), hints)
-            converter = _Converter(name, columns, convert or take)
+            converter = _Converter(name, columns, self.ignored, convert or take)
             results = parallel.ordered_map(converter, records) if convert else map(converter, records)
-            for place, result, warnings, mapped in results:
+            for place, result, unread, mapped in results:
                 if mapped:
                     self.mapped |= mapped
-                for text in warnings:
-                    self.facts["warnings"].setdefault(_printable(text), [place, 1])
                 try:
                     if isinstance(result, BadRow):
                         raise result
+                    if unread:
+                        self._check_unread(place, unread, kind, is_taken=not convert)
                     if convert:
                         take(result, place)
                     self.has_good_rows |= not kind
@@ -161,6 +162,25 @@ class Builder:
                     self.reject(place, problem)
             if not converter.count:
                 self.warn(name, "the file has no rows")
+
+    def _check_unread(self, place: str, unread: list[fields.Unread], kind: str, is_taken: bool) -> None:
+        """A field that may change a row's meaning makes a bad row, where the row is learned from or evaluated on."""
+        doubtful = [field for field in unread if field.may_change_meaning and not kind and self.split != "score"]
+        if doubtful and "unread-fields" not in self.cfg.accept:
+            paths = ", ".join(field.path for field in doubtful)
+            names = " ".join(dict.fromkeys(field.name for field in doubtful))
+            problem = f"{paths} is not read, and may change what the row means: if not, give --ignore-fields {names}"
+            if is_taken:  # so it is too late to skip it
+                raise UserError(_printable(f"{place}: {problem}"))
+            raise Misread(problem)
+        text = f"not read: {', '.join(field.path for field in unread)}"
+        self.facts["warnings"].setdefault(_printable(text), [place, 1])
+
+    def doubt(self, place: str, doubt: Doubt) -> None:
+        """Raises BadRow for a doubt about a row, unless `--accept` names it. Then it is a warning."""
+        if doubt.kind not in self.cfg.accept:
+            raise BadRow(doubt.refusal)
+        self.warn(place, doubt.problem)
 
     def reject(self, place: str, problem: BadRow) -> None:
         """Note a bad row. Unless they are to be skipped, a screenful of them ends the reading."""
@@ -271,8 +291,10 @@ def index(sources: Sequence[str], cfg: "Reading", split: str, fill: Callable[[Bu
     """The rows that `fill` adds, from the cache unless a file that it read, the reader's code or `key` has changed."""
     if not sources:
         raise UserError("there is no data: give --train")
-    settings = (cfg.columns, cfg.skip_bad_rows, cfg.encoding, cfg.raw_values, cfg.datasets_folders)
-    name = files.digest(os.getcwd(), sources, settings, split, code_digest(index), code_digest(fill), key)
+    settings = (cfg.columns, cfg.ignore_fields, cfg.accept, cfg.skip_bad_rows, cfg.encoding, cfg.raw_values)
+    name = files.digest(
+        os.getcwd(), sources, settings, cfg.datasets_folders, split, code_digest(index), code_digest(fill), key
+    )
     path = files.cache_dir("data") / f"{name[:32]}.sqlite"
     if not _is_current(path):
         with files.replacing(path) as scratch, closing(sqlite3.connect(scratch)) as db:

@@ -10,6 +10,9 @@ from contextlib import suppress
 from typing import Any
 
 _SPELLED_LIST = re.compile(r"\[\s*(['\"{].*['\"}]|[-+\d\s.,eE]*)\s*\]", re.DOTALL)
+_SPELLED_OBJECTS = re.compile(r"\s*\[?\s*\{.*\}\s*\]?\s*", re.DOTALL)
+_SPELLED_KEY = re.compile(r"""['"](\w+)['"]\s*:""")
+_MESSAGE_FIELDS = (("role", "content"), ("role", "tool_calls"), ("from", "value"))
 
 
 class BadRow(Exception):
@@ -100,3 +103,11 @@ def as_list(value: object, what: str) -> list[Any]:
                 return parsed
         raise BadRow(f"{what} looks like a list but is not valid JSON: {shown(value)}")
     return [] if value is None or value == "" else [value]
+
+
+def spelled_messages(text: str, what: str) -> list[Any] | None:
+    """The messages that a table's cell spells in JSON or Python. None for any other text, and for other JSON."""
+    keys = set(_SPELLED_KEY.findall(text)) if _SPELLED_OBJECTS.fullmatch(text) else set()
+    if not any(keys.issuperset(fields) for fields in _MESSAGE_FIELDS):
+        return None
+    return as_list(f"[{text.strip().removeprefix('[').removesuffix(']')}]", what)

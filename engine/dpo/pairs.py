@@ -5,10 +5,9 @@ A pair has `chosen` and `rejected`, each a row of `engine.sft.rows` in which the
 """
 
 import os
-import re
 from typing import Any, NamedTuple
 
-from engine.data.values import BadRow, as_list, as_text, shown
+from engine.data.values import BadRow, as_list, as_text, shown, spelled_messages
 from engine.sft.messages import Message, Record, first_given, is_given, refuse_media, to_messages, weight_of
 from engine.sft.rows import Row, alpaca_prompt, as_turns, conversation
 
@@ -19,10 +18,6 @@ _PROMPTS = ("prompt", "messages", "conversations", "instruction", "question")
 _OF_CHATS = ("system", "history", "tools")
 # A table's first line is a header if it has one of these.
 NAMES = {*SIDES, *_PROMPTS, *_OF_CHATS, "input"}
-
-_OBJECTS = re.compile(r"\s*\[?\s*\{.*\}\s*\]?\s*", re.DOTALL)
-_KEY = re.compile(r"""['"](\w+)['"]\s*:""")
-_TURN_FIELDS = (("role", "content"), ("role", "tool_calls"), ("from", "value"))
 
 Given = str | list[Any]  # a text, or turns as a file has them
 
@@ -54,20 +49,12 @@ def convert(record: Record | list[Any]) -> Converted:
     return Converted(name, pair)
 
 
-def _spells_turns(text: str) -> bool:
-    """Whether a text is messages in JSON or Python, and not an answer that happens to be other JSON."""
-    if not _OBJECTS.fullmatch(text):
-        return False
-    keys = set(_KEY.findall(text))
-    return any(keys.issuperset(fields) for fields in _TURN_FIELDS)
-
-
 def _given(value: object, what: str) -> Given:
     """Turns, also where there is only one or a table's cell spells them out; or else a text."""
     if not is_given(value):
         raise BadRow(f"{what} is missing or empty")
-    if isinstance(value, str) and _spells_turns(value):
-        return as_list(f"[{value.strip().removeprefix('[').removesuffix(']')}]", what)
+    if isinstance(value, str) and (turns := spelled_messages(value, what)):
+        return turns
     return as_list(value, what) if isinstance(value, dict | list) else as_text(value, what)
 
 
@@ -157,7 +144,7 @@ def _require_stated_prompt(record: Record, shared: list[Message]) -> None:
         if not any(stated["content"].strip() in message["content"] for message in shared):
             raise BadRow(
                 f"chosen and rejected are whole conversations, without the prompt's {shown(stated['content'])}: "
-                "to pass over the prompt, give --columns unused=prompt"
+                "to pass over the prompt, give --ignore-fields prompt"
             )
 
 

@@ -18,7 +18,8 @@ _ROLES = {
 _CALLING_ROLES = ("function_call", "tool_call")  # their content is a call, in JSON
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA = tuple(kind + end for kind in ("image", "audio", "video") for end in ("", "s", "_url", "_path"))
-_SWITCHES = ("loss", "train", "training")  # false leaves a turn or a row untaught
+_SWITCHES = ("loss", "train", "training", "trainable", "loss_mask", "step_loss_mask")  # false leaves it untaught
+_MASKED = "masked"  # true leaves it untaught
 _FACTORS = ("weight", "loss_scale")
 
 
@@ -45,15 +46,15 @@ def refuse_media(record: Record) -> None:
 def weight_of(record: Record) -> float:
     """What a row or a message counts for in the loss, by all the fields that say so."""
     weight = 1.0
-    for name in (*_SWITCHES, *_FACTORS):
+    for name in (*_SWITCHES, _MASKED, *_FACTORS):
         if name not in record or not is_given(record[name]):
             continue
         number = as_number(record[name], name)
-        if name in _SWITCHES and number not in (0, 1):
+        if name not in _FACTORS and number not in (0, 1):
             raise BadRow(f"{name} must be true or false, not {shown(record[name])}")
         if number < 0:
             raise BadRow(f"{name} must be 0 or more, not {shown(record[name])}")
-        weight *= number
+        weight *= 1 - number if name == _MASKED else number
     return weight
 
 
@@ -138,7 +139,7 @@ def _refuse_what_cannot_be_honoured(turn: Record, role: str) -> None:
     if is_given(turn.get("label")) and str(turn["label"]).lower() not in ("true", "1"):
         raise BadRow(f"a message has the label {shown(turn['label'])}: to leave it untaught, give it weight 0")
     for name in _SWITCHES:
-        if role != "assistant" and is_given(turn.get(name)) and as_number(turn[name], name):
+        if role != "assistant" and name in turn and is_given(turn[name]) and as_number(turn[name], name):
             raise BadRow(f"only the assistant's turns are taught, and a {role} message has {name} set")
 
 

@@ -67,10 +67,12 @@ def name_columns(cells: list[Any]) -> Record:
 def _refuse_preferences(record: Record) -> None:
     found = [name for name in _PREFERENCES if name in record and is_given(record[name])]
     if found:
-        renamed = ["completion=chosen" if name == "chosen" else f"unused_{name}={name}" for name in found]
+        advice = ["--columns completion=chosen"] if "chosen" in found else []
+        if others := [name for name in found if name != "chosen"]:
+            advice.append(f"--ignore-fields {' '.join(others)}")
         raise BadRow(
             f"{' and '.join(found)}: this is preference data, and supervised fine-tuning learns from one answer. "
-            f"Use lora_dpo.py, or to train on the better one alone, give --columns {' '.join(renamed)}"
+            f"Use lora_dpo.py, or to train on the better one alone, give {' '.join(advice)}"
         )
 
 
@@ -81,14 +83,14 @@ def _refuse_verdicts(record: Record, format: str) -> None:
         if format == "plain text":
             raise BadRow(
                 f"the text has a {name}: to teach it as the answer give --columns prompt=text completion={name}, "
-                f"and to pass over it --columns unused={name}"
+                f"and to pass over it --ignore-fields {name}"
             )
         verdict = str(record[name]).strip().lower()
         if verdict in ("false", "0", "0.0"):
             raise BadRow(f"{name}: {verdict} marks an answer not to give, and training on it would teach it")
         if verdict not in ("true", "1", "1.0"):
             raise BadRow(
-                f"can't tell what {name} {shown(record[name])} means: pass over it with --columns unused={name}"
+                f"can't tell what {name} {shown(record[name])} means: pass over it with --ignore-fields {name}"
             )
 
 
