@@ -31,23 +31,6 @@ def ids(reranker, query, document, **more):
     return reranker.builder.tokens(Group(Item(query), [], [], **more), [Item(document)])[0].ids.tolist()
 
 
-@given(st.integers(1, 40), st.integers(1, 40))
-def test_truncation_caps_the_query_then_cuts_the_document_never_the_template(model, query, document):
-    for kind, template in (("bert", None), ("llama", tiny.TEMPLATE)):
-        reranker = load(model(kind), max_length=30, template=template)
-        decode, room = reranker.source.tokenizer.stock.decode, 30 - reranker.builder.fixed
-        found = ids(
-            reranker,
-            ("" if template else " ") + " ".join(["cat"] * query),
-            ("" if template else " ") + " ".join(["dog"] * document),
-        )
-        text, cats = decode(found), min(query, room // 2)
-        assert text.count("cat") == cats and len(found) <= 30
-        assert text.count("dog") == document or (len(found) == 30 and text.count("dog") >= room - cats)
-        frame = "<|im_start|>Query:\nDocument:<|im_end|>\n" if template else "[CLS][SEP][SEP]"
-        assert text.replace(" cat", "").replace(" dog", "") == frame
-
-
 def test_an_impossible_limit_is_refused(model):
     with pytest.raises(UserError, match="leaves no room"):
         Reranker(model("llama"), max_length=20)

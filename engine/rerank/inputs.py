@@ -74,7 +74,11 @@ class InputBuilder:
             raise UserError(f"--max-length {spec.max_length} leaves no room: the template takes {self.fixed} tokens")
         if spec.max_query_length and spec.max_query_length >= room:
             raise UserError(f"--max-query-length must be below the {room} tokens that the template leaves")
-        self.query_cap = spec.max_query_length or room // 2
+        self.room = room
+        # What a query may keep of a pair that is too long. Rerankers with a template cut the document first, and BGE's
+        # and mixedbread's stop the query at three quarters, so that some of the document is always read.
+        share = room * 3 // 4 if spec.stock_truncation and spec.template else room // 2
+        self.query_cap = spec.max_query_length or share
 
     def _unpooled_tokens(self) -> int:
         """How many tokens a head leaves out at the start, if it is set to pool without the query's prefix."""
@@ -147,14 +151,12 @@ class InputBuilder:
 
     def _truncate(self, runs: list[Run], has_own_instruction: bool) -> None:
         """Cap the query and a row's own instruction. Then cut the documents, and only after them the other texts."""
-        query_cap = self.query_cap
-        if self.spec.spares_query and not self.spec.max_query_length:
-            others = [run for run in runs if run.field != "query"]
-            query_cap = max(query_cap, self.spec.max_length - _length(others))
+        query_limit = self._query_limit(runs)
+        is_spared = self.spec.stock_truncation and _length(runs) <= self.spec.max_length
         for run in runs:
             if run.field == "query":
-                del run.ids[query_cap:]
-            elif run.field == "instruction" and has_own_instruction:
+                del run.ids[query_limit:]
+            elif run.field == "instruction" and has_own_instruction and not is_spared:
                 del run.ids[self.spec.max_length // 2 :]
         over = _length(runs) - self.spec.max_length
         for field in ("document", "query", "instruction"):
@@ -162,6 +164,17 @@ class InputBuilder:
                 over -= cut_longest([run.ids for run in runs if run.field == field], over)
         if over > 0:
             raise UserError(f"the template and pictures are {over} tokens over --max-length {self.spec.max_length}")
+
+    def _query_limit(self, runs: list[Run]) -> int:
+        """The query's cap, or all the room that the rest of the sequence leaves if that is more."""
+        if self.spec.max_query_length or not self.spec.spares_query:
+            return self.query_cap
+        cap = self.query_cap
+        query = _length([run for run in runs if run.field == "query"])
+        others = _length(runs) - query
+        if self.spec.stock_truncation and not self.spec.template and query > others - self.fixed:
+            cap += self.room % 2  # a tokenizer's longest_first gives the odd token to the longer text
+        return max(cap, self.spec.max_length - others)
 
     def _positions_read(self, ids: np.ndarray) -> np.ndarray:
         if self.spec.head:

@@ -32,6 +32,7 @@ class Spec:
     query_prefix: str = ""  # goes before the query where there is no template
     head: tuple[dict[str, Any], ...] = ()  # the layers after a bare backbone, as `pooled.Head` takes them
     spares_query: bool = False  # without `max_query_length`, a query keeps whatever room its document leaves
+    stock_truncation: bool = False  # a pair that fits is whole, and the rest are cut as published rerankers cut them
 
     @property
     def fingerprint(self) -> str:

@@ -61,7 +61,7 @@ class Scoring(Settings):
     )
     instruction: str | None = flag(None, "Fills {instruction} for rows that have none.")
     answers: tuple[str, ...] = flag((), "The words for yes and no; one word alone scores by its logit.")
-    max_query_length: int | None = flag(None, "Longest query. None: half of what the template leaves.", POSITIVE)
+    max_query_length: int | None = flag(None, "Longest query. None: only a pair that is too long is cut.", POSITIVE)
     image_tokens: int | None = flag(None, "Token budget of a picture, which is resized to fit.", POSITIVE)
     image_cache_gb: float = flag(10.0, "Disk space for a frozen vision tower's features.", POSITIVE, free=True)
 
@@ -137,9 +137,9 @@ def _new_spec(
     _refuse_idle_flags(cfg, source, scorer)
 
     is_reranker = bool(layout or convention) or not _is_language_model(source.config)
-    spec = Spec(scorer, _default_length(source, layout, scorer, is_reranker))
+    spec = Spec(scorer, _default_length(source, layout, scorer, is_reranker), spares_query=True, stock_truncation=True)
     if layout:
-        spec = replace(spec, head=layout.head, spares_query=True)  # sentence-transformers cuts no pair that fits
+        spec = replace(spec, head=layout.head)
     prompt = _first_prompt(cfg, source, scorer, layout, convention)
     spec = _with_prompt(spec, prompt)
     if scorer == "cross-encoder":
