@@ -1,5 +1,6 @@
 """How a job ends when something goes wrong: on all ranks at once, with one message and one exit code."""
 
+import gc
 import os
 import sys
 import threading
@@ -82,6 +83,27 @@ def _agree(world: World, store: dist.Store, ending: _Ending) -> _Ending:
     return agreed
 
 
+def _end_groups() -> None:
+    """Destroy the process groups, and join gloo's threads, which takes the last reference to each group.
+
+    A gloo thread needs the GIL to free a finished collective's tensors, and aborts a process that is already ending.
+    Every `World` holds a group. So do DeepSpeed's optimizers and parameters, which autograd's hooks keep alive.
+    """
+    groups = {id(group): group for group in dist.distributed_c10d._world.pg_map}
+    dist.destroy_process_group()
+    gc.collect()  # what is garbage now would be frozen below, and never finalised
+    gc.unfreeze()  # else the libraries' own globals are not searched
+    for holder in gc.get_referrers(*groups.values()):
+        if isinstance(holder, list):
+            holder[:] = [None if id(value) in groups else value for value in holder]
+        elif holder is not groups:
+            entries = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
+            for name in [name for name, value in entries.items() if id(value) in groups]:
+                entries[name] = None
+    gc.freeze()
+    groups.clear()
+
+
 @contextmanager
 def guard() -> Iterator[World]:
     """Join the job, and turn whatever ends it early into one message and an exit code."""
@@ -105,4 +127,4 @@ def guard() -> Iterator[World]:
     # A thread that is inside torch while the interpreter ends aborts the process.
     if world.size > 1:
         watcher.join()
-    dist.destroy_process_group()
+    _end_groups()

@@ -49,7 +49,7 @@ def quiet() -> None:
 
     if os.environ.get("ZEROLOOP_VERBOSE"):
         return
-    for name in ("DeepSpeed", "huggingface_hub"):
+    for name in ("DeepSpeed", "huggingface_hub", "bitsandbytes.backends.cpu.ops"):
         logging.getLogger(name).setLevel(logging.ERROR)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -116,8 +116,9 @@ def _ranks_on_this_host() -> int:
 
 def _share_of_the_cores() -> int:
     under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ  # which sets OMP_NUM_THREADS to 1 unasked
-    if os.environ.get("OMP_NUM_THREADS") and not under_torchrun:
-        return int(os.environ["OMP_NUM_THREADS"])
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]  # it may list a count for each level of nesting
+    if outermost.isdigit() and int(outermost) and not under_torchrun:
+        return int(outermost)
     return max(1, usable_cores() // _ranks_on_this_host())
 
 

@@ -4,6 +4,7 @@ import functools
 import os
 import pickle
 import traceback
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -113,7 +114,7 @@ def _host_group() -> dist.ProcessGroup:
 
 
 @functools.cache
-def _of_group(_: dist.ProcessGroup) -> World:
+def _of_group(_: weakref.ref[dist.ProcessGroup]) -> World:
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     device = torch.device("cuda", torch.cuda.current_device()) if "nccl" in dist.get_backend() else torch.device("cpu")
     return World(dist.get_rank(), dist.get_world_size(), local_rank, device, None, _host_group())
@@ -121,14 +122,14 @@ def _of_group(_: dist.ProcessGroup) -> World:
 
 def current() -> World:
     """Collective. The world of the process group that there is, whoever started it; without one, this process alone."""
-    return _of_group(dist.group.WORLD) if dist.is_initialized() else alone("cpu")
+    return _of_group(weakref.ref(dist.group.WORLD)) if dist.is_initialized() else alone("cpu")
 
 
 @functools.cache
-def _beside(_: dist.ProcessGroup) -> World:
+def _beside(_: weakref.ref[dist.ProcessGroup]) -> World:
     return replace(current(), control=_host_group(), _names={})
 
 
 def background() -> World:
     """Collective. The same ranks on a group of their own, for a thread whose collectives run beside the loop's."""
-    return _beside(dist.group.WORLD) if dist.is_initialized() else alone("cpu")
+    return _beside(weakref.ref(dist.group.WORLD)) if dist.is_initialized() else alone("cpu")

@@ -2,7 +2,7 @@
 
 from engine.log.metrics import History, Metrics
 from engine.log.scores import HigherIsBetter, LowerIsBetter, Score
-from engine.log.screen import Progress, counted, is_main, records, say, table, warn, warn_once
+from engine.log.screen import Progress, counted, is_main, records, say, say_once, table, warn, warn_once
 
 __all__ = [
     "HigherIsBetter",
@@ -15,6 +15,7 @@ __all__ = [
     "is_main",
     "records",
     "say",
+    "say_once",
     "table",
     "warn",
     "warn_once",

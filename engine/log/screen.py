@@ -33,6 +33,7 @@ def warn(text: str) -> None:
     say(f"warning: {text}")
 
 
+say_once = functools.cache(say)
 warn_once = functools.cache(warn)
 
 

@@ -78,9 +78,9 @@ def load(
     if hasattr(source.config, "vision_config") and not hasattr(model.config, "vision_config"):
         log.warn_once(f"{source.name} is loaded for text alone: a model that is saved from it has no vision tower")
     if unused:
-        log.warn_once(f"{type(model).__name__} does not use these weights of {source.name}: {_listing(unused)}")
+        log.say_once(f"{type(model).__name__} does not use these weights of {source.name}: {_listing(unused)}")
     if new:
-        log.warn_once(f"these weights are not from {source.name}, and are random until trained: {_listing(new)}")
+        log.say_once(f"these weights are not from {source.name}, and are random until trained: {_listing(new)}")
     _check_vocabulary(model, source, cfg)
     return model
 

@@ -1,0 +1,41 @@
+"""A clean job prints no warning, and leaves no thread that could abort its exit."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+from engine import distributed
+from engine.launching import rank_variables
+
+import rig
+
+
+def _gloo_threads():
+    names = (path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm"))
+    return [name for name in names if name == "pt_gloo_runloop"]
+
+
+def _train_under_guard(variables, options):
+    os.environ.update(variables)
+    with distributed.guard() as world:
+        for stage in (1, 3):
+            rig.call(**options | {"zero": stage, "out": options["out"] / str(stage)})
+        during = len(_gloo_threads())
+    return during > 0, _gloo_threads(), world.size
+
+
+def test_gloos_threads_are_joined_when_the_guard_ends(model, rows, tmp_path):
+    options = {"model": model("bert"), "train": rows[0], "max_steps": 1, "out": tmp_path}
+    jobs = [rig.Job(_train_under_guard, own, options, join=False) for own in rank_variables(2)]
+    assert [job.finish(120) for job in jobs] == [([0], [(True, [], 2)])] * 2
+
+
+def test_a_clean_run_in_a_new_process_prints_no_warning(model, rows, tmp_path):
+    """Not on a forked rank: the libraries warn as they are imported."""
+    flags = rig.words({"model": model("bert-bare"), "train": rows[0], "out": tmp_path / "run"})
+    with rig.process(sys.executable, "recipes/lora_rerank.py", *flags, log=tmp_path / "log") as job:
+        assert job.wait(200) == 0
+    output = (tmp_path / "log").read_text().replace(str(tmp_path), "")
+    assert output.startswith("train: ")
+    assert not re.findall("(?im)^.*(?:warn|fail|error|deprecat).*$", output)
