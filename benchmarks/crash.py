@@ -77,7 +77,7 @@ def campaign(argv: list[object], kills: int, scratch: Path, rng: random.Random) 
         saved = -1
         while attempt(argv, out, rng if counts["kills"] < kills else None):
             counts["kills"] += 1
-            counts["inside a write"] += any(out.glob(store.STAGED + "*"))
+            counts["inside a write"] += any(out.glob(files.STAGED + "*"))
             assert newest_step(out) >= saved, f"{out} has lost checkpoint-{saved}"
             saved = newest_step(out)
         counts["runs"] += 1

@@ -1,9 +1,13 @@
 """Digests, small text files, outputs that appear whole, and the cache folder."""
 
+import errno
+import fcntl
 import hashlib
 import json
 import os
+import re
 import shutil
+import sqlite3
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +17,20 @@ from typing import Any, TextIO
 from engine.errors import UserError
 
 import webencodings
+
+STAGED = ".staged-"  # starts the name of a folder in which something is being written
+REPLACED = ".replaced-"  # and of one that is making way for its successor
+_STAGES = STAGED + "*-" + "[0-9a-f]" * 32
+_LOCK = ".lock"
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
+_swept: set[Path] = set()
+
+
+class WriteError(OSError):
+    """A write has failed, as on a full disk. Its text names the cause and the output."""
+
+    def __str__(self) -> str:
+        return str(self.strerror)
 
 
 def cache_dir(kind: str) -> Path:
@@ -60,61 +78,172 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _errno_of(error: Exception) -> int | None:
+    """SQLite, safetensors and tokenizers each have an exception of their own for a failure of the disk."""
+    if isinstance(error, OSError):
+        return error.errno
+    if isinstance(error, sqlite3.Error):
+        name = getattr(error, "sqlite_errorname", "")
+        return errno.ENOSPC if name == "SQLITE_FULL" else errno.EIO if name.startswith("SQLITE_IOERR") else None
+    from_rust = re.search(r"\(os error (\d+)\)", str(error))
+    return int(from_rust[1]) if from_rust else None
+
+
 @contextmanager
-def replacing(path: str | Path, folder: bool = False) -> Iterator[Path]:
-    """Yield an empty scratch file, or `folder`, that takes the place of `path` once the block has succeeded.
+def disk_errors(target: str | Path) -> Iterator[None]:
+    """Turn a failure of the disk within the block into a `WriteError` that names `target`."""
+    try:
+        yield
+    except (WriteError, UserError):
+        raise
+    except Exception as error:
+        code = _errno_of(error)
+        is_about_a_stage = STAGED in str(getattr(error, "filename", ""))
+        if code is None or not (code in _DISK_ERRORS or is_about_a_stage):
+            raise
+        raise WriteError(code, f"{os.strerror(code)} while writing {target}") from error
+
+
+def sweep(folder: Path, pattern: str = _STAGES) -> None:
+    """Remove the scratch folders that killed processes have left. The lock on one ends with its process."""
+    _swept.add(folder)
+    for leftover in folder.glob(pattern):
+        with suppress(OSError), (leftover / _LOCK).open("a") as lock:  # in use, or another user's
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(leftover)
+
+
+@contextmanager
+def scratch(folder: Path, name: str) -> Iterator[Path]:
+    """Yield a hidden folder within `folder`. It goes with the block, or after a kill with the next write there."""
+    if folder not in _swept:  # once a process, as a cache may have a million files
+        sweep(folder)
+    while True:
+        own = folder / f"{STAGED}{name[:40]}-{uuid.uuid4().hex}"
+        own.mkdir()
+        try:
+            lock = (own / _LOCK).open("w")
+        except FileNotFoundError:  # another process has swept it away before it was locked
+            continue
+        try:
+            with lock:
+                with suppress(OSError):  # some file systems have no locks
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                if (own / _LOCK).exists():
+                    yield own
+                    return
+        finally:
+            shutil.rmtree(own, ignore_errors=True)
+
+
+@contextmanager
+def replacing(path: str | Path, folder: bool = False, overwrite: bool = False) -> Iterator[Path]:
+    """Yield an empty file, or `folder`, that takes the place of `path` once the block has succeeded.
 
     So `path` appears whole or not at all. A symlink is written through, and missing parents are made. New files get
-    the user's umask whoever wrote them, and a replaced file keeps its mode. A folder replaces only an empty one.
+    the user's umask whoever wrote them, and a replaced file keeps its mode. A folder replaces only an empty one, unless
+    `overwrite` says that whatever has the name is ours to remove.
     """
-    if not folder and _is_stream(Path(path)):
-        yield Path(path)
-        return
-    check_replaceable(path, folder)
-    target = Path(os.path.realpath(path))
-    target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f".{target.name[:40]}.{uuid.uuid4().hex}.tmp")
-    try:
+    if not overwrite:
+        check_replaceable(path, folder)
+    target = Path(path).absolute() if overwrite else Path(os.path.realpath(path))
+    with disk_errors(path):
+        target.parent.mkdir(parents=True, exist_ok=True)
         if folder:
-            scratch.mkdir()
-        else:
-            scratch.touch()
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    try:
-        mode = (target if target.is_file() else scratch).stat().st_mode & 0o666
-        yield scratch
-        for written in (*scratch.rglob("*"), scratch):
-            if written.is_file() and not written.is_symlink():
-                with suppress(PermissionError):  # some file systems have no modes
-                    written.chmod(mode)
-            sync(written)
-        check_replaceable(path, folder)  # another process may have been there since
-        scratch.replace(target)
-    finally:
-        if folder:
-            shutil.rmtree(scratch, ignore_errors=True)
-        else:
-            scratch.unlink(missing_ok=True)
+            sweep(target.parent)
+        with scratch(target.parent, target.name) as own:
+            staged = own / f"new{target.suffix}"
+            if folder:
+                staged.mkdir()
+            else:
+                staged.touch()
+            mode = (target if target.is_file() else staged).stat().st_mode & 0o666
+            yield staged
+            for written in (*staged.rglob("*"), staged):
+                if written.is_file() and not written.is_symlink():
+                    with suppress(PermissionError):  # some file systems have no modes
+                        written.chmod(mode)
+                sync(written)
+            if overwrite:
+                _swap(staged, target)
+            else:
+                check_replaceable(path, folder)  # another process may have been there since
+                staged.replace(target)
+
+
+def _swap(staged: Path, target: Path) -> None:
+    """Put `staged` at `target`, and what was there into the scratch folder. `put_back` undoes a kill in between."""
+    old = target.with_name(REPLACED + target.name)
+    if os.path.lexists(target):
+        if os.path.lexists(old):
+            old.rename(staged.with_name("older"))
+        target.rename(old)
+    staged.rename(target)
+    sync(target.parent)
+    if os.path.lexists(old):
+        old.rename(staged)
+
+
+def put_back(target: Path) -> None:
+    """Undo a kill that came when `replacing` had moved `target` away, and its successor not yet in."""
+    old = target.with_name(REPLACED + target.name)
+    if old.exists() and not target.exists():
+        old.rename(target)
+
+
+def remove(path: Path) -> None:
+    """Delete a folder such that half of it never lies under its name."""
+    with scratch(path.parent, path.name) as own:
+        path.rename(own / "old")
+
+
+def recover(folder: Path) -> None:
+    """Clear up a folder of ours after a process that was killed inside `replacing`."""
+    for old in folder.glob(REPLACED + "*"):
+        put_back(folder / old.name.removeprefix(REPLACED))
+        if old.exists():
+            remove(old)
+    sweep(folder, STAGED + "*")
+
+
+def descriptor_of(path: Path) -> int | None:
+    """The open descriptor that a name such as /dev/stdout or /dev/fd/3 stands for, wherever a shell has pointed it."""
+    named = re.fullmatch(r"/(?:dev|proc/self)/fd/(\d+)", str(path))
+    if named:
+        return int(named[1])
+    if str(path) == os.devnull:
+        return None
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return descriptor
+    return None
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it is a pipe, a device or an open descriptor, which is written to and never replaced."""
+    return path.is_fifo() or path.is_char_device() or descriptor_of(path) is not None
 
 
 @contextmanager
 def writing(path: str | Path | None) -> Iterator[TextIO]:
-    """A UTF-8 file that appears whole or not at all. With no `path`, what is written is thrown away."""
-    with replacing(path or os.devnull) as scratch, scratch.open("w", encoding="utf-8") as file:
-        yield file
-
-
-def _is_stream(path: Path) -> bool:
-    """Whether it is a pipe or a device, such as a terminal, which is written to and never replaced."""
-    return path.is_fifo() or path.is_char_device()
+    """A UTF-8 file that appears whole or not at all, or a stream. With no `path`, what is written is thrown away."""
+    target = Path(path or os.devnull)
+    if is_stream(target):
+        descriptor = descriptor_of(target)  # opening it anew would empty a file that the shell appends to
+        stream = target if descriptor is None else os.dup(descriptor)
+        with disk_errors(target), open(stream, "w", encoding="utf-8") as file:
+            yield file
+    else:
+        with replacing(target) as staged, staged.open("w", encoding="utf-8") as file:
+            yield file
 
 
 def check_replaceable(named: str | Path, folder: bool = False) -> None:
     """Refuse now what `replacing` would."""
     target = Path(os.path.realpath(named))
-    if not folder and target.is_dir():
-        raise UserError(f"{named} is a folder: name a file")
+    if not folder and target.exists() and not target.is_file():
+        raise UserError(f"{named} is {'a folder' if target.is_dir() else 'a pipe or a device'}: name a file")
     if folder and target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{named} is not an empty folder: name a new one, or move it away")
     if folder and (os.path.ismount(target) or target == Path.cwd()):

@@ -13,7 +13,7 @@ from dataclasses import dataclass, fields, replace
 from itertools import islice
 from pathlib import Path
 
-from engine import distributed, files, log, models
+from engine import distributed, files, log, models, outputs
 from engine.config import POSITIVE, Device, Model, flag, flags
 from engine.data import sources
 from engine.embed import Embedder
@@ -51,6 +51,8 @@ class Config(Prompts, templates.Scoring, Device, groups.Sources, Model):
             raise UserError("a reranker helps with mining as the --teacher, not as --model")
         if self.top_k and self.teacher:
             raise UserError("--top-k writes the retriever's own candidates, so it takes no --teacher")
+        if not self.teacher and (self.margin or self.template or self.answers or self.instruction):
+            raise UserError("--margin, --template, --answers and --instruction belong to --teacher")
         if not self.retriever and (self.query_prompt or self.document_prompt):
             raise UserError("--query-prompt and --document-prompt belong to --retriever")
 
@@ -144,12 +146,11 @@ def training_groups(cfg: Config, world: distributed.World, counts: Counter[str])
 def main(cfg: Config) -> Path:
     """Write the rows to `--out`, which is left as it was if there are none."""
     world = distributed.start(cfg)
+    outputs.claim(cfg.out, [cfg.teacher, cfg.retriever, cfg.template, *cfg.data, *cfg.corpus, *cfg.queries, *cfg.run])
     if cfg.teacher:  # a mistyped name is refused before the corpus is ranked
         base, _ = lora.base_and_adapter(cfg.teacher, None)
         loading = Model(**{field.name: getattr(cfg, field.name) for field in fields(Model)})
         models.fetch(replace(loading, model=base), world)
-    elif cfg.margin or cfg.template or cfg.answers or cfg.instruction:
-        log.warn("--margin, --template, --answers and --instruction do nothing without a --teacher")
     counts = Counter[str]()
     if cfg.top_k:
         rows = (mining.candidate_row(ranking) for _, ranking in ranked(cfg, world))

@@ -8,7 +8,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from engine import distributed, files, log
+from engine import distributed, files, log, outputs
 from engine.config import POSITIVE, SHARE, Device, Model, flag, flags
 from engine.errors import UserError
 from engine.rerank import Reranker, evaluation, groups, reading, templates, trec
@@ -56,6 +56,8 @@ def load_data(cfg: Config, world: distributed.World) -> groups.Groups:
 def main(cfg: Config) -> dict[str, Any]:
     """Score the data, each rank its share. The files appear only once all of it is scored."""
     world = distributed.start(cfg)
+    for path in (cfg.out, cfg.qrels_out):
+        outputs.claim(path, [cfg.model, cfg.base, cfg.template, *cfg.data, *cfg.corpus, *cfg.queries, *cfg.run])
     metrics = evaluation.Metrics(cfg.metrics)
     data = load_data(cfg, world)
     reranker = Reranker.from_flags(cfg.model, cfg, world, cfg.base, pictures=not data.is_text_only.all())

@@ -82,7 +82,7 @@ def phase(name, fault=die):
         "sealed": (store, "seal", 1),
         "committed": (pathlib.Path, "rename", 1),
         "last moved away": (pathlib.Path, "rename", 2),
-        "being pruned": (pathlib.Path, "rename", 4),
+        "being pruned": (pathlib.Path, "rename", 5),
     }[name]
     return during_save(owner, function, nth, fault)
 

@@ -102,7 +102,7 @@ def _save_and_load(folder):
                 mine={"mean": torch.ones(2), 7: (1, "a")},
             )
         assert write.call_count  # each rank writes its own share
-        distributed.current().on_main(lambda name=schedule: (folder / name).rename(folder / (store.REPLACED + name)))
+        distributed.current().on_main(lambda name=schedule: (folder / name).rename(folder / (files.REPLACED + name)))
         notes = checkpoint.load(second, folder / schedule, missing_ok=True)  # as after a kill between two renames
         assert (
             (notes["step"], notes["optimizer"]) == (3, "mine")

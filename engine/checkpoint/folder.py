@@ -94,7 +94,7 @@ def lock(folder: Path, owner: str = CONFIG) -> IO[str]:
         raise UserError(f"another run is live in {folder}: stop it, or choose another --out") from None
     except OSError as error:
         log.warn(f"{folder} can't be locked ({error.strerror}): take care that only one run uses it")
-    store.recover(folder)
+    files.recover(folder)
     return file
 
 
@@ -134,17 +134,6 @@ def find(folder: Path, step: int) -> list[Path]:
     return [path for path in paths if _manifest(path).get("step") == step]
 
 
-def _ours(manifest: dict[str, Any]) -> set[str]:
-    """The names at the top of a checkpoint that the run wrote."""
-    return {store.MANIFEST, *(name.partition("/")[0] for name in manifest["files"])}
-
-
-def _foreign(path: Path) -> list[Path]:
-    """What someone else has put into one of our checkpoints."""
-    manifest = _manifest(path)
-    return [entry for entry in path.iterdir() if entry.name not in _ours(manifest)] if manifest else []
-
-
 def point(folder: Path, alias: str, step: int) -> None:
     """Make `alias` a self-contained copy of a step's checkpoint."""
     sources = find(folder, step)
@@ -153,9 +142,8 @@ def point(folder: Path, alias: str, step: int) -> None:
     manifest = _manifest(sources[0])
     if manifest == _manifest(folder / alias):
         return
-    entries = [*_foreign(folder / alias), *(sources[0] / name for name in _ours(manifest))]
-    with store.staged(folder / alias) as stage:
-        for path in entries:
+    with store.replacing(folder / alias) as stage:
+        for path in (sources[0] / name for name in store.own_names(manifest)):
             if path.is_dir():
                 shutil.copytree(path, stage / path.name)
             else:
@@ -167,8 +155,8 @@ def prune(folder: Path, keep: int, spare: Collection[int]) -> None:
     run_id = read_config(folder)["run_id"]
     ours = [(step, path) for step, path in checkpoints(folder).items() if _manifest(path).get("run_id") == run_id]
     for step, path in ours[:-keep]:
-        if step not in spare and not path.is_symlink() and not _foreign(path):
-            shutil.rmtree(path.rename(folder / (store.STAGED + path.name)))  # never half a checkpoint under its name
+        if step not in spare and not path.is_symlink() and not store.foreign(path):
+            files.remove(path)
 
 
 def keep_recipe(folder: Path, text: str, step: int) -> None:

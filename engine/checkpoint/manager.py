@@ -302,6 +302,9 @@ class Checkpoints:
 
     def _tidy(self, standing: Standing) -> None:
         best = standing.best.get("step", standing.step)
+        for step in standing.former_best:  # `best/` may be the only copy that is left of one
+            if not (self.path / f"checkpoint-{step}").exists():
+                folder.point(self.path, f"checkpoint-{step}", step)
         for alias, step in {"first": 0, "best": best, "last": standing.step}.items():
             folder.point(self.path, alias, step)
         folder.prune(self.path, self.keep, [best, *standing.former_best])

@@ -1,16 +1,15 @@
 """One checkpoint on disk: staged, sealed with a manifest, committed by a rename, verified before use."""
 
-import errno
 import fnmatch
+import itertools
 import json
-import shutil
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from engine import files
+from engine import files, log
 from engine.errors import UserError
 
 from safetensors import SafetensorError, safe_open
@@ -23,8 +22,6 @@ ADAPTER = "adapter_model.safetensors"
 BESIDE = "beside.safetensors"  # what trained outside the PEFT or transformers model
 STATE = "state.safetensors"  # the tensors of a loop's own state
 FIRST_EACH = "first_by_example.json"  # the terms of the first evaluation's means
-STAGED = ".staged-"  # starts the name of a folder that is on its way in
-REPLACED = ".replaced-"  # and of one on its way out
 OPTIMIZER_FILES = "optimizer*.safetensors"
 _DIGESTS: dict[tuple[int, ...], str] = {}
 
@@ -33,51 +30,44 @@ class Damaged(UserError):
     """A checkpoint is not what was written."""
 
 
-@contextmanager
-def writing(target: Path) -> Iterator[None]:
-    """Have a failure of the disk within the block name `target`."""
+def own_names(manifest: Mapping[str, Any]) -> set[str]:
+    """The names at the top of a checkpoint that were written with it."""
+    return {MANIFEST, *(name.partition("/")[0] for name in manifest["files"])}
+
+
+def foreign(path: Path) -> list[Path]:
+    """What someone else has put into a checkpoint, such as an export."""
     try:
-        yield
-    except OSError as error:
-        cause = str(error.strerror).removesuffix(f" while writing {target}")
-        raise OSError(error.errno, f"{cause} while writing {target}") from error
+        ours = own_names(read_manifest(path))
+    except UserError:
+        return []
+    return [entry for entry in path.iterdir() if entry.name not in ours]
 
 
 @contextmanager
-def staged(target: Path) -> Iterator[Path]:
-    """Yield an empty folder that takes the place of `target` when the block ends, and vanishes if it fails."""
-    stage = target.with_name(STAGED + target.name)
-    old = target.with_name(REPLACED + target.name)
-    shutil.rmtree(stage, ignore_errors=True)
-    try:
-        with writing(target):
-            stage.mkdir(parents=True)
-            yield stage
-            for path in (*stage.rglob("*"), stage):
-                files.sync(path)
-            if target.exists():  # a kill between the two renames is undone by `put_back`
-                shutil.rmtree(old, ignore_errors=True)
-                target.rename(old)
-            stage.rename(target)
-            files.sync(target.parent)
-            shutil.rmtree(old, ignore_errors=True)
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
+def replacing(target: Path) -> Iterator[Path]:
+    """Yield an empty folder that takes the place of the checkpoint at `target`, whole or not at all.
+
+    What someone has put into the old checkpoint belongs to its weights, so it is neither deleted nor carried over.
+    """
+    with files.replacing(target, folder=True, overwrite=True) as stage:
+        yield stage
+        if not target.is_symlink():  # else only the link is replaced
+            _set_aside(target)
 
 
-def put_back(target: Path) -> None:
-    """Undo a kill that came when `staged` had moved `target` away, and its successor not yet in."""
-    old = target.with_name(REPLACED + target.name)
-    if old.exists() and not target.exists():
-        old.rename(target)
-
-
-def recover(folder: Path) -> None:
-    """Clear up a folder of ours after a process that was killed inside `staged`."""
-    for old in folder.glob(REPLACED + "*"):
-        put_back(folder / old.name.removeprefix(REPLACED))
-    for leftover in (*folder.glob(REPLACED + "*"), *folder.glob(STAGED + "*")):
-        shutil.rmtree(leftover)
+def _set_aside(checkpoint: Path) -> None:
+    entries = [entry for entry in foreign(checkpoint) if not entry.name.startswith(files.STAGED)]
+    if not entries:
+        return
+    step = read_manifest(checkpoint).get("step")
+    stem = f"from-{checkpoint.name}" if step is None else f"from-{checkpoint.name}-at-step-{step}"
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    aside = next(path for path in map(checkpoint.with_name, names) if not path.exists())
+    aside.mkdir()
+    for entry in entries:
+        entry.rename(aside / entry.name)
+    log.say(f"{checkpoint} is written anew, so what you put there is now in {aside}")
 
 
 def _is_sound(tensor: Tensor) -> bool:
@@ -91,10 +81,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], must_be_finite: boo
     for name, tensor in tensors.items():
         if must_be_finite and not _is_sound(tensor):
             raise UserError(f"{name} is empty or not finite, so this state is not saved: lower --lr")
-    try:
-        save_file(dict(tensors), path, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(errno.ENOSPC if "No space" in str(error) else errno.EIO, str(error)) from error
+    save_file(dict(tensors), path, metadata={"format": "pt"})
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it readable by its owner alone
     _DIGESTS.pop(_content_key(path), None)  # it may have the inode, the size and the coarse time of a file now pruned
 

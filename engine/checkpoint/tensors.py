@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from engine import distributed, state, zero
+from engine import distributed, files, state, zero
 from engine.checkpoint import own, store, writing
 from engine.checkpoint.own import Packed
 from engine.errors import UserError
@@ -92,7 +92,7 @@ def load(engine: DeepSpeedEngine, path: str | Path, optimizer: bool = True, miss
     """
     world = distributed.current()
     folder = Path(path)
-    world.on_main(lambda: store.put_back(folder))
+    world.on_main(lambda: files.put_back(folder))
     if missing_ok and not world.on_main(folder.exists):
         return {}
     manifest = world.on_main(lambda: store.verify(folder))

@@ -102,7 +102,7 @@ def _write_round(
 
     def write_own() -> dict[str, Any]:
         entries = {}
-        with store.writing(path):
+        with files.disk_errors(path):
             for name, content in _files(contents, tensors, ending).items():
                 # A model's own buffers may be infinite. What has trained is checked in the optimizer's file.
                 store.write_tensors(stage / name, content, must_be_finite=not name.startswith("model"))
@@ -133,7 +133,7 @@ def write(
     packed = Packed(dict(own.tree), dict(own.tensors))
     packed.add(ENGINE, snapshot.small)
     with ExitStack() as staging:
-        stage = world.on_main(lambda: staging.enter_context(store.staged(path)).absolute())
+        stage = world.on_main(lambda: staging.enter_context(store.replacing(path)))
         writers = [0] if contents.is_adapter else _writers(stage, world)
         parcels = _parcels(snapshot, len(writers))
         entries: dict[str, Any] = {}
@@ -144,7 +144,7 @@ def write(
         all_entries = {name: entry for theirs in world.gather(entries) for name, entry in theirs.items()}
 
         def commit() -> None:
-            with store.writing(path):
+            with files.disk_errors(path):
                 for name, content in (side_files or {}).items():
                     (stage / name).parent.mkdir(parents=True, exist_ok=True)
                     (stage / name).write_bytes(content)

@@ -8,7 +8,7 @@ from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
-from engine import files
+from engine import files, outputs
 from engine.errors import BAD_INPUT, UserError
 
 
@@ -61,6 +61,7 @@ def _compare(words: list[str]) -> None:
 def _plot(runs: list[Path], out: Path) -> None:
     from engine.cli.plot import plot
 
+    outputs.claim(out, [run / "metrics.jsonl" for run in runs])
     plot(runs, out)
     print(f"wrote {out}")
 
@@ -143,4 +144,4 @@ def main(argv: list[str] | None = None) -> None:
         call(**arguments)
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(BAD_INPUT)
+        sys.exit(1 if isinstance(error, files.WriteError) else BAD_INPUT)

@@ -95,8 +95,8 @@ def plot(runs: Sequence[Path], out: Path) -> None:
     legend = figure.legend(lines, names, loc="outside lower center", ncols=2, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)
-    with files.replacing(out) as scratch:
+    with files.writing(out) as file:
         try:
-            figure.savefig(scratch, dpi=110, format=out.suffix[1:].lower() or "png")
+            figure.savefig(file.buffer, dpi=110, format=out.suffix[1:].lower() or "png")
         except ValueError as error:
             raise UserError(f"--out {out}: {error}") from None

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from engine import distributed, files, log
+from engine import distributed, files, log, outputs
 from engine.compare import page, reading, sides
 from engine.compare.comparison import Comparison, answers
 from engine.compare.options import Comparing
@@ -21,6 +21,7 @@ _USAGE = (
 
 def compare(first: str, second: str, cfg: Comparing) -> Comparison:
     """Judge both sides on `--data`, one after the other, and write the page where `--out` asks for it."""
+    outputs.claim(cfg.out, [first, second, cfg.base, cfg.template, *cfg.data])
     world = distributed.alone("cuda" if torch.cuda.is_available() else "cpu")
     a, b = both = [sides.recognise(name, cfg, world) for name in (first, second)]
     needs_texts = any(side.is_model for side in both)

@@ -6,7 +6,6 @@ time, into a new file. The files lie in the cache folder, and are unlinked as so
 """
 
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -54,9 +53,10 @@ def in_fp32(source: Source, quantize: str | None = None) -> Iterator[Source]:
             f"this export needs {room / 1e9:.0f} GB free in {cache} while it runs: ZEROLOOP_CACHE names another place"
         )
     log.say(f"the model is too large for this host's memory, so its weights pass through {cache}")
-    with tempfile.TemporaryDirectory(dir=cache) as scratch:
-        _copy_in_fp32(source.folder, Path(scratch))
-        yield replace(source, folder=Path(scratch))
+    with files.scratch(cache, "fp32") as scratch:
+        with files.disk_errors(cache):
+            _copy_in_fp32(source.folder, scratch)
+        yield replace(source, folder=scratch)
 
 
 def _copy_in_fp32(folder: Path, target: Path) -> None:
@@ -78,7 +78,7 @@ def _copy_in_fp32(folder: Path, target: Path) -> None:
         places |= dict.fromkeys(names, path.name)
     (target / "model.safetensors.index.json").write_text(files.to_json({"metadata": {}, "weight_map": places}))
     for path in folder.iterdir():
-        if not path.match(f"{_WEIGHTS}*"):
+        if not path.match(f"{_WEIGHTS}*") and not (target / path.name).exists():
             (target / path.name).symlink_to(path.absolute())
 
 
@@ -88,10 +88,11 @@ def _widened(tensor: Tensor) -> Tensor:
 
 def _mapped(tensor: Tensor) -> Tensor:
     """The same values, held by a file."""
-    with tempfile.NamedTemporaryFile(dir=files.cache_dir("export")) as file:
-        file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
-        file.flush()
-        return torch.from_file(file.name, shared=False, size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
+    cache = files.cache_dir("export")
+    with files.disk_errors(cache), files.scratch(cache, "weight") as scratch:
+        path = scratch / "weight"
+        path.write_bytes(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+        return torch.from_file(str(path), shared=False, size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
 
 
 def merge_layers(model: nn.Module) -> None:

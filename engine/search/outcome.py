@@ -92,7 +92,7 @@ def _forget(results: list["Result"], out: Path) -> None:
 
 def _publish(best: _Evaluation, target: Path) -> dict[str, Any]:
     """Copy its checkpoint to `target`, whole or not at all. Returns the settings that its run resolved."""
-    with best.run.as_directory() as run, store.staged(target) as stage:
+    with best.run.as_directory() as run, store.replacing(target) as stage:
         checkpoint = Path(run, f"checkpoint-{best.report['step']}")
         store.verify(checkpoint)
         shutil.copytree(checkpoint, stage, dirs_exist_ok=True)

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from engine import files, log
+from engine import files, log, outputs
 from engine.data import index
 from engine.data.index import Builder, Rows
 from engine.errors import UserError
@@ -97,6 +97,7 @@ def predict(request: Request, out: Path) -> None:
     """Write the predictions to `out`, which appears only once they are all there."""
     if out.suffix.lower() not in _SUFFIXES:
         raise UserError(f"--out {out}: the predictions are JSON Lines, so name it .jsonl")
+    outputs.claim(out, [request.checkpoint, request.base, *request.data])
     predictor = tasks.predictor(request)
     with reading(request, predictor) as inputs:
         inputs.rows.refuse_overwriting(str(out))
