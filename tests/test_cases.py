@@ -121,15 +121,13 @@ def test_a_backup_is_not_the_corpus_in_a_folder_or_a_zip(tmp_path, capsys):
         assert "corpus.bak.jsonl" in capsys.readouterr().out.partition("left out")[2]
 
 
-def test_candidates_given_as_ids_are_looked_up_or_pointed_out(tmp_path, capsys):
+def test_candidates_given_as_ids_are_looked_up(tmp_path):
     expected = [("what do bees make", [BEES, WASPS, FERRIES], [1, 0, 0])]
     assert plain(read(RERANK / "ids-as-candidates.jsonl", corpus=CORPUS)) == expected
     objects = {"query": "what do bees make", "docs": [{"id": f"d{n}"} for n in (1, 2, 4)], "labels": [1, 0, 0]}
     assert plain(read(tiny.write(tmp_path / "objects", [objects]), corpus=CORPUS)) == expected
     with pytest.raises(UserError, match="the id d9 is not in the corpus"):
         read(tiny.write(tmp_path / "stale", [{"query": "q", "pos": ["d1"], "neg": ["d9"]}]), corpus=CORPUS)
-    read(RERANK / "ids-as-candidates.jsonl")
-    assert "the candidates look like ids" in capsys.readouterr().out
 
 
 def test_an_empty_run_is_refused():
@@ -201,7 +199,7 @@ def test_rows_that_each_number_their_documents_share_no_positive(tmp_path):
 def test_a_run_that_is_not_used_is_still_an_input():
     run = str(RERANK / "empty.trec")
     with pytest.raises(UserError, match="is one of the input files"):
-        indexed(RERANK / "hits.jsonl", "score", run=(run,)).refuse_overwriting(run)
+        indexed(RERANK / "hits.jsonl", "train", run=(run,)).refuse_overwriting(run)
 
 
 def test_a_runs_ids_never_collide():

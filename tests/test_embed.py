@@ -211,7 +211,7 @@ def test_duplicates_and_other_positives_are_no_negatives(tmp_path):
     ]
     train = loaded(tmp_path, rows).train
     for epoch in range(4):
-        contrast = training.Contrast([train.draw(at, 8, 0, epoch) for at in range(4)])
+        contrast = training.Contrast([train.draw(at, 8, 0, epoch) for at in (epoch % 2, 2, 3, 4)])
         documents = [data.content(text.text) for text in contrast.texts[4:]]
         assert sorted(documents) == ["a cat", "a dog", "a fish", "a rock", "pets"]
         negatives = [
@@ -464,7 +464,7 @@ def test_an_adapter_that_the_library_saved_keeps_its_pooling_and_prompts(model, 
 
 
 def test_a_subset_of_the_dev_queries_has_only_those_that_can_be_measured(tmp_path):
-    rows = [{"query": f"q{at}", "docs": [f"a{at}", f"b{at}"], "labels": [int(at < 3), 0]} for at in range(30)]
+    rows = [{"query": f"q{at}", "docs": [f"a {at}", f"b {at}"], "labels": [int(at < 3), 0]} for at in range(30)]
     path = (str(tiny.write(tmp_path / "rows.jsonl", rows)),)
     (dev,) = data.load(Embedding(train=path, dev=path, dev_queries=3), ALONE).dev.values()
     assert [group.query.text for group in dev.queries] == ["q0", "q1", "q2"]

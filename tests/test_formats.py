@@ -245,8 +245,8 @@ def test_three_columns_of_ids_are_never_taken_for_qrels(tmp_path, capsys):
     assert (named.labels, named.retriever) == ([0, 0], [0.5, 0.25])
     with pytest.raises(UserError, match="stale:2: the id 99 is not in the corpus"):
         read(tmp_path / "qrels", run=(str(tmp_path / "stale"),), **beside)
-    assert len(read(tmp_path / "triples", split="score", run=(str(tmp_path / "ranks"),), **beside)) == 1
-    assert "--run goes with qrels" in capsys.readouterr().out
+    with pytest.raises(UserError, match="goes with qrels, and the rows list their own"):
+        read(tmp_path / "triples", split="score", run=(str(tmp_path / "ranks"),), **beside)
 
 
 def test_mining_knows_the_positives_of_a_querys_other_rows_and_takes_no_empty_document(tmp_path):

@@ -15,11 +15,11 @@ from engine.embed.options import Embedding
 from engine.errors import UserError
 from engine.rerank import mining, reading
 from engine.rerank.groups import Group, Groups, Item, Lookup, Sources
+from engine.rerank.labels import refuse_unclear
 
 import numpy as np
 import orjson
 
-_ROWS_LOOKED_AT = 200  # for grades
 # A dev set's distinct documents, ordered by their digests so that a tie favours none for where a file has it.
 _CORPUS = "CREATE TABLE corpus AS SELECT text, id, is_listed FROM found ORDER BY digest"
 _FOUND = "CREATE TEMP TABLE found (digest BLOB PRIMARY KEY, text TEXT, id TEXT, is_listed INT)"
@@ -39,35 +39,59 @@ class Example(NamedTuple):
     relevant: frozenset[str]  # the `content` of all its positives, drawn or not
 
 
-class Examples:
-    """The training rows that have a positive."""
+class _Row(NamedTuple):
+    """A group, with what all its examples share."""
 
-    def __init__(self, groups: Groups) -> None:
+    group: Group
+    relevant: frozenset[str]
+    is_positive: np.ndarray  # for each of its documents
+    is_negative: np.ndarray
+
+
+class Examples:
+    """An example for each pair of a query and a positive; with `one_positive`, for each row that has a positive."""
+
+    def __init__(self, groups: Groups, one_positive: bool = False) -> None:
         self.groups = groups
         self.fingerprint = groups.fingerprint + groups.rows.facts["teachers_aside"]
+        self._counts = np.ones(len(groups), np.int64) if one_positive else groups.sizes().positives
+        self._ends = np.cumsum(self._counts)  # of each row's stretch of the examples
         self._keys = groups.rows.keys[groups.chosen]  # equal for rows with the same query
         self._by_key = np.argsort(self._keys, kind="stable")
         self._sorted_keys = self._keys[self._by_key]
         _, kinds, counts = np.unique(self._keys, return_inverse=True, return_counts=True)
         self._is_repeated = counts[kinds] > 1
         self._of_all_rows = functools.lru_cache(1024)(self._find_relevant)
+        self._cached_row = functools.lru_cache(1024)(self._read_row)  # a class is one row, read for each of its pairs
 
     def __len__(self) -> int:
-        return len(self.groups)
+        return int(self._ends[-1])
 
     def draw(self, at: int, size: int, *key: int) -> Example:
-        """One positive of a row and up to `size - 1` of its negatives, as a pure function of `at` and `key`."""
-        group = self.groups[at]
-        if self._is_repeated[at]:
-            relevant = self._of_all_rows(int(self._keys[at]), group.instruction)
+        """An example's positive and up to `size - 1` of its row's negatives, as a pure function of `at` and `key`."""
+        number = int(np.searchsorted(self._ends, at, "right"))
+        has_several = self._counts[number] > 1
+        row = self._cached_row(number) if has_several else self._read_row(number)
+        group = row.group
+        order = np.zeros(1, np.int64)
+        if len(group.docs) > 1:
+            order = np.random.default_rng([*key, at]).permutation(len(group.docs))
+        if has_several:
+            positive = np.flatnonzero(row.is_positive)[at - self._ends[number]]
+        else:
+            positive = order[row.is_positive[order]][0]
+        drawn = [positive, *order[row.is_negative[order]][: size - 1]]
+        teacher = group.teacher and [group.teacher[place] for place in drawn]
+        return Example(query_of(group), [group.docs[place].text for place in drawn], teacher, row.relevant)
+
+    def _read_row(self, number: int) -> _Row:
+        group = self.groups[number]
+        if self._is_repeated[number]:
+            relevant = self._of_all_rows(int(self._keys[number]), group.instruction)
         else:
             relevant = _relevant([group])
-        order = np.random.default_rng([*key, at]).permutation(len(group.docs)).tolist() if group.docs[1:] else [0]
-        positive = next(place for place in order if group.labels[place] > 0)
-        negatives = [place for place in order if content(group.docs[place].text) not in relevant]
-        drawn = [positive, *negatives[: size - 1]]
-        teacher = group.teacher and [group.teacher[place] for place in drawn]
-        return Example(query_of(group), [group.docs[place].text for place in drawn], teacher, relevant)
+        is_negative = np.array([content(doc.text) not in relevant for doc in group.docs])
+        return _Row(group, relevant, np.array(group.labels) > 0, is_negative)
 
     def _find_relevant(self, key: int, instruction: str | None) -> frozenset[str]:
         """The positives of all the rows that have this query and this instruction."""
@@ -192,6 +216,7 @@ def dev_set(name: str, rows: index.Rows, queries: int | None = None, documents: 
 
 
 def _examples(rows: index.Rows, cfg: Embedding) -> Examples:
+    refuse_unclear(rows)
     has_positive = rows.tags & reading.HAS_POSITIVE > 0
     if not has_positive.any():
         raise UserError("no training query has a positive: a label above 0 marks one")
@@ -209,12 +234,7 @@ def _examples(rows: index.Rows, cfg: Embedding) -> Examples:
         raise UserError(f"{place}: --distill needs a teacher's scores (pos_scores and neg_scores)")
     if cfg.distill and not has_negatives:
         raise UserError("--distill compares a query's own documents: add negatives with recipes/mine_negatives.py")
-
-    first_rows = (groups[at] for at in range(min(len(groups), _ROWS_LOOKED_AT)))
-    grades = {label for group in first_rows for label in group.labels if label > 0}
-    if len(grades) > 1:
-        log.warn(f"the labels are graded, and all from {min(grades):g} to {max(grades):g} count as positive alike")
-    return Examples(groups)
+    return Examples(groups, cfg.one_positive)
 
 
 def load(cfg: Embedding, world: World) -> Data:

@@ -23,9 +23,10 @@ class Prompts(Settings):
 class Embedding(Prompts, Lora, Lookup, Options):
     """How an embedder learns, and how it is evaluated."""
 
-    batch_size: int = flag(64, "Queries a step, over all ranks. Each is set against all their documents.", POSITIVE)
+    batch_size: int = flag(64, "Pairs a step, over all ranks. Each query is set against all their documents.", POSITIVE)
     dropout: float | None = flag(0.0, "Overrides every dropout of model and adapter. None: the model's own.", BELOW_ONE)
-    group_size: int = flag(8, "Documents drawn for each query and epoch: a positive, then negatives.", POSITIVE)
+    group_size: int = flag(8, "Documents for each pair: its positive, then a draw of the query's negatives.", POSITIVE)
+    one_positive: bool = flag(False, "An epoch draws one positive for each query, and does not use every pair.")
     scale: float | None = flag(None, "Multiplies similarities. None: 20, or 1 where they are unbounded.", POSITIVE)
     matryoshka: tuple[int, ...] = flag((), "Also train and evaluate the vectors' first so many dimensions.", _WIDTHS)
     distill: float = flag(0.0, "Add this much of the KL divergence from a teacher's scores.", NOT_NEGATIVE)

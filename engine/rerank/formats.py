@@ -3,12 +3,13 @@
 import functools
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from engine.data.values import BadRow, ClassNumber, as_list, as_number, as_text, first_key, is_number, shown
 from engine.rerank import entries
 from engine.rerank.entries import DOCUMENT, DOCUMENT_ID, ID, IMAGE, LABEL, QUERY, QUERY_ID, Entry, entry
+from engine.rerank.labels import Kind, kind_of, kind_of_pair
 
 NATIVE = "native or FlagEmbedding rows"
 QRELS = "qrels"
@@ -47,6 +48,8 @@ class Draft:
     modality: str | None = None  # M-BEIR's, of the query
     warning: str | None = None
     teacher_is_aside: bool = False  # whether its scores count towards the fingerprint only under a loss that uses them
+    is_rated: bool = False  # its labels are numbers that the file gives, and not the sides that it lists
+    unclear: Kind | None = None  # what those numbers are, if they don't say which documents are positive
 
 
 @dataclass(frozen=True)
@@ -75,23 +78,29 @@ def _keys(names: tuple[str, ...]) -> _Keys:
     )
 
 
-def draft(record: dict[str, Any], needs_label: bool = True, pairs_are_positive: bool = False) -> Draft:
-    """Any record that carries a query's candidates, inline or by id. `pairs_are_positive` if they lack a label."""
+def draft(
+    record: dict[str, Any], needs_label: bool = True, for_retriever: bool = False, reads_swift_label: bool = True
+) -> Draft:
+    """Any record that carries a query's candidates, inline or by id. `for_retriever`, a bare pair is a positive one."""
     if "positive_messages" in record or "negative_messages" in record:
-        return _swift(record)
+        found = _swift(record)
+        is_labelled_pair = reads_swift_label and found.labels == [1.0] and record.get("label") not in (None, "")
+        return _labelled(found, record, "label", for_retriever) if is_labelled_pair else found
+    if "pos" in record and _is_instructed(record.get("query")):
+        return _gritlm(record)
     keys = _keys(tuple(record))
     if keys.has_ids:
         found = _listed_ids(record)
     elif keys.has_sides:
-        found = _listed(record, keys.positive, keys.negatives)
+        found = _listed(record, keys.positive, keys.negatives, for_retriever)
     elif keys.documents:
         found = _labelled_list(record, keys.documents)
     elif keys.document and _is_mined_list(record, keys.document):
         found = _labelled_list(record, keys.document)
-    elif keys.document and pairs_are_positive and not first_key(record, (*LABEL, "labels")):
+    elif keys.document and for_retriever and not first_key(record, (*LABEL, "labels")):
         found = _positive_pair(record, keys.document)
     elif keys.document or first_key(record, IMAGE):
-        found = _pair(record, keys.document, needs_label)
+        found = _pair(record, keys.document, needs_label, for_retriever)
     else:
         raise BadRow(
             f"no candidates among the fields {shown(list(record))}: name one with --columns document=FIELD, "
@@ -100,6 +109,11 @@ def draft(record: dict[str, Any], needs_label: bool = True, pairs_are_positive: 
     if keys.instruction and record[keys.instruction]:
         found.instruction = as_text(record[keys.instruction], "the instruction", True)
     return found
+
+
+def _peek(record: dict[str, Any], key: str | None) -> Any:
+    """A field's value. It does not count as read yet, so a label that no format then uses makes a bad row."""
+    return dict.get(record, key) if key else None
 
 
 def _grade(value: Any, what: str) -> float:
@@ -117,7 +131,7 @@ def _grade(value: Any, what: str) -> float:
         return 1.0 - value
     raise BadRow(
         f"can't tell which of the classes {', '.join(value.names)} are relevant: "
-        "if they run from irrelevant to the most relevant, give --raw-values"
+        "name one with --positive-class; or, if they run from irrelevant to the most relevant, give --raw-values"
     )
 
 
@@ -139,7 +153,7 @@ def _own_numbers(docs: list[Any], names: tuple[str, ...]) -> list[float] | None:
     return [_grade(doc[key], key) for doc in docs]
 
 
-def _sides(record: dict[str, Any], name: str, pos: list[Entry], neg: list[Entry]) -> Draft:
+def _sides(record: dict[str, Any], name: str, pos: list[Entry], neg: list[Entry], query: Entry | None = None) -> Draft:
     """A row that lists its positives and its negatives."""
     if not pos and not neg:
         raise BadRow("the row has no candidates")
@@ -153,7 +167,7 @@ def _sides(record: dict[str, Any], name: str, pos: list[Entry], neg: list[Entry]
     if teacher and len(teacher) != len(pos) + len(neg):
         raise BadRow("pos_scores and neg_scores must come together")
     labels = (grades or [1.0] * len(pos)) + [0.0] * len(neg)
-    return Draft(name, entries.query(record), pos + neg, labels, teacher or None)
+    return Draft(name, query or entries.query(record), pos + neg, labels, teacher or None)
 
 
 def _candidates(record: dict[str, Any], key: str, what: str) -> list[Entry]:
@@ -175,14 +189,14 @@ def _listed_ids(record: dict[str, Any]) -> Draft:
     return found
 
 
-def _listed(record: dict[str, Any], pos_key: str | None, neg_keys: tuple[str, ...]) -> Draft:
+def _listed(record: dict[str, Any], pos_key: str | None, neg_keys: tuple[str, ...], for_retriever: bool) -> Draft:
     pos = _candidates(record, pos_key, "a positive") if pos_key else []
     neg = []
     for key in neg_keys:
         neg += _candidates(record, key, "a negative")
     if pos_key and not neg_keys:  # labels beside them say whether they are positives at all
-        if len(pos) == 1 and is_number(record.get(first_key(record, LABEL) or "")):
-            return _pair(record, pos_key, needs_label=True)
+        if len(pos) == 1 and is_number(_peek(record, first_key(record, LABEL))):
+            return _pair(record, pos_key, needs_label=True, for_retriever=for_retriever)
         if _is_mined_list(record, pos_key):
             return _labelled_list(record, pos_key)
     if pos_key in ("positive", "response") and not isinstance(record[pos_key], list):
@@ -196,8 +210,6 @@ def _listed(record: dict[str, Any], pos_key: str | None, neg_keys: tuple[str, ..
         found = _sides(record, "FlagEmbedding" if "prompt" in record else NATIVE, pos, neg)
         if pos_key in DOCUMENT and "scores" in record:  # the miner keeps the data's own name for the positive
             _add_teacher_aside(found, _numbers(record, "scores", len(found.docs), "the row"))
-    if pos_key == "pos" and ((pos and pos[0].text == record["pos"]) or (neg and neg[0].text == record.get("neg"))):
-        found.warning = "a string stands where a list belongs, and is read as one document"
     return found
 
 
@@ -213,9 +225,10 @@ def _tuple(record: dict[str, Any], pos: list[Entry], neg: list[Entry], negative_
     found = _sides(record, f"sentence-transformers {kind}", pos, neg)
     found.partial = True
     key = first_key(record, ("scores", "label", "score"))
-    if key is None or record[key] in (None, ""):
+    value = _peek(record, key)
+    if key is None or value in (None, ""):
         return found
-    if as_list(record[key], key) != [record[key]]:  # a teacher's score for each column
+    if as_list(value, key) != [value]:  # a teacher's score for each column
         found.teacher = _numbers(record, key, len(found.docs), "the row")
     elif len(found.docs) == 2:  # a teacher's margin, which means nothing beside another row's
         found.teacher = [as_number(record[key], key), 0.0]
@@ -241,12 +254,12 @@ def _labelled_list(record: dict[str, Any], key: str) -> Draft:
     found.retriever = _numbers(record, "retriever_scores", len(docs), key)
     found.missed = [as_number(value, "missed") for value in as_list(record.get("missed"), "missed")]
     if labels:
-        return found
+        return replace(found, is_rated=True, unclear=kind_of(labels))
     if found.teacher and key not in DOCUMENTS:
         found.format = "sentence-transformers scored lists, each with its positive first"
         found.labels[0] = 1.0
     elif found.teacher:
-        found.labels = found.teacher
+        found = replace(found, labels=found.teacher, is_rated=True, unclear=kind_of(found.teacher))
         found.warning = "there are no labels, so each score above 0 marks a positive"
     else:
         found.format = "unlabelled lists"
@@ -254,7 +267,7 @@ def _labelled_list(record: dict[str, Any], key: str) -> Draft:
     return found
 
 
-def _pair(record: dict[str, Any], key: str | None, needs_label: bool) -> Draft:
+def _pair(record: dict[str, Any], key: str | None, needs_label: bool, for_retriever: bool) -> Draft:
     doc = entries.document(record, key)
     label_key = first_key(record, LABEL)
     if label_key is None and needs_label:
@@ -264,15 +277,49 @@ def _pair(record: dict[str, Any], key: str | None, needs_label: bool) -> Draft:
         found.retriever = [as_number(record["score"], "score")]
         found.warning = "score is read as the retriever's: if it is a label, give --columns label=score"
     elif label_key:
-        found.format = LABELLED_PAIRS
-        found.labels = [_grade(record[label_key], label_key)]
+        _labelled(found, record, label_key, for_retriever)
         found.teacher = [as_number(record["score"], "score")] if "score" in record else None
     return found
+
+
+def _labelled(pair: Draft, record: dict[str, Any], key: str, for_retriever: bool) -> Draft:
+    """Give a pair the label in the field `key`."""
+    label = _grade(record[key], key)
+    pair.format = LABELLED_PAIRS
+    pair.labels = [label]
+    pair.partial = True
+    pair.is_rated = True
+    pair.unclear = kind_of_pair(record, key, label, for_retriever)
+    return pair
 
 
 def _positive_pair(record: dict[str, Any], key: str) -> Draft:
     query = entries.query(record, entries.QUERY_IMAGE)
     return Draft("pairs with no label, taken as positive", query, [entries.document(record, key)], [1.0], partial=True)
+
+
+def _is_instructed(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2 and all(isinstance(part, str) for part in value)
+
+
+def _gritlm(record: dict[str, Any]) -> Draft:
+    """The query and each document is [instruction, text]."""
+
+    def side(key: str, what: str) -> list[Entry]:
+        docs = as_list(record.get(key), key)
+        if not all(map(_is_instructed, docs)):
+            raise BadRow(f"the query is [instruction, text], so each entry of {key} must be so too")
+        if any(instruction.strip() for instruction, _ in docs):
+            raise BadRow(
+                f"{what} has an instruction, and only a query's is kept with a row: empty it, "
+                "and give an embedder the documents' as --document-prompt"
+            )
+        return [entry(text, what) for _, text in docs]
+
+    instruction, text = record["query"]
+    found = _sides(record, "GritLM", side("pos", "a positive"), side("neg", "a negative"), entry(text, "the query"))
+    found.instruction = as_text(instruction, "the instruction", True) or None
+    return found
 
 
 def _swift_turn(messages: Any, images: Any, what: str) -> tuple[Entry, str | None]:

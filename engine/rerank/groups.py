@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from engine import files, log
-from engine.config import Reading, Settings, flag
+from engine import files, log, schedule
+from engine.config import NOT_NEGATIVE, Reading, Settings, flag
 from engine.data import index, pictures, sets, stdlib
+from engine.data.doubts import Doubt
 from engine.data.pictures import Picture
 from engine.distributed import World
 from engine.errors import UserError
 from engine.rerank import embedded, reading
+from engine.rerank.labels import refuse_unclear
 from engine.rerank.pool import Pool
 
 import numpy as np
@@ -29,13 +31,20 @@ NOTHING_TO_RANK = (
 
 @dataclass(frozen=True, kw_only=True)
 class Lookup(Settings):
-    """The files that rows refer to."""
+    """The files that rows refer to, and what their labels mean."""
 
     corpus: tuple[str, ...] = flag((), "Documents by id, for qrels, runs, Tevatron ids and M-BEIR.", path=True)
     queries: tuple[str, ...] = flag((), "Queries by id, for qrels and runs.", path=True)
     run: tuple[str, ...] = flag((), "TREC runs whose documents are the candidates for qrels.", path=True)
     instructions: str | None = flag(None, "M-BEIR's table of instructions.", path=True)
     image_root: str | None = flag(None, "Where pictures' paths start. None: beside the file.", path=True)
+    positive_above: float | None = flag(None, "Only a label above this marks a positive.", NOT_NEGATIVE, free=True)
+    positive_class: str | None = flag(None, "Only this label, a number or a name, marks a positive.", free=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.positive_above and self.positive_class:
+            raise UserError("--positive-above and --positive-class each choose the positives: leave one out")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +98,14 @@ class Group:
         )
 
 
+class Sizes(NamedTuple):
+    """Counts with a value for each group."""
+
+    candidates: np.ndarray
+    positives: np.ndarray
+    worst: np.ndarray  # the candidates that have the group's lowest label
+
+
 def _item(rows: index.Rows, stored: list[Any]) -> Item:
     text, digests, name = stored
     return Item(text, tuple(pictures.find(rows, digest) for digest in digests), name)
@@ -112,6 +129,11 @@ class Groups(Sequence[Group]):
         """The one that every row has, if there is such."""
         first, *others = self.rows.facts["instructions"]
         return None if others else first
+
+    def sizes(self) -> Sizes:
+        """Of the groups as they were read, before any cut to `depth`."""
+        (counts,) = self.rows.db.execute("SELECT counts FROM sizes").fetchone()
+        return Sizes(*np.frombuffer(counts, np.int32).reshape(-1, 3)[self.chosen].T)
 
     def __len__(self) -> int:
         return len(self.chosen)
@@ -172,8 +194,10 @@ def read_corpus(sources: Sequence[str], cfg: Sources, world: World) -> Sequence[
     return _Corpus(world.host_first(lambda: index.index(sources, cfg, "train", fill)))
 
 
-def _usable(rows: index.Rows, needs: int, loss: str) -> Groups:
+def _usable(rows: index.Rows, needs: int, loss: str, accept: Sequence[str] = ()) -> Groups:
     """The rows that `loss` can learn from: those that have all the tags in `needs`."""
+    if not needs & reading.HAS_TEACHER:
+        refuse_unclear(rows, takes_scores=not needs & reading.HAS_POSITIVE)
     without_teacher = np.flatnonzero(rows.tags & reading.HAS_TEACHER == 0)
     if needs & reading.HAS_TEACHER and len(without_teacher):
         place = rows.place(without_teacher[0])
@@ -192,9 +216,12 @@ def _usable(rows: index.Rows, needs: int, loss: str) -> Groups:
     left_out = np.flatnonzero(~usable)
     if len(left_out):
         places = ", ".join(map(rows.place, left_out[:3])) + (", …" if len(left_out) > 3 else "")
-        log.warn(
-            f"{len(left_out):,} queries lack a positive or a negative, which --loss {loss} needs: left out ({places})"
-        )
+        problem = f"{len(left_out):,} queries lack a positive or a negative, which --loss {loss} needs"
+        # A query with no positive has nothing to teach. One that only lacks negatives has.
+        if np.count_nonzero(rows.tags[left_out] & reading.HAS_POSITIVE) > usable.sum() and "left-out" not in accept:
+            remedy = "add negatives with recipes/mine_negatives.py"
+            raise UserError(Doubt("left-out", f"{problem} ({places}), and {usable.sum():,} are left", remedy).refusal)
+        log.warn(f"{problem}: left out ({places})")
     groups = Groups(rows, np.flatnonzero(usable) if len(left_out) else None)
     if needs & reading.HAS_TEACHER:
         groups.fingerprint += rows.facts["teachers_aside"]
@@ -202,6 +229,7 @@ def _usable(rows: index.Rows, needs: int, loss: str) -> Groups:
 
 
 def _dev_subset(name: str, rows: index.Rows, queries: int | None, depth: int | None) -> Groups:
+    refuse_unclear(rows, takes_scores=True)
     if not np.any(rows.tags & reading.HAS_GRADES):
         raise UserError(f"--dev {name}: {NOTHING_TO_RANK}")
     drawn = np.random.default_rng(0).permutation(len(rows))[:queries]
@@ -217,9 +245,41 @@ def load(cfg: "Reranking", world: World, needs: int, loss: str) -> tuple[Groups,
         lambda: stdlib.embedded(embedded.code_search, embedded.SIZES),
         "queries",
     )
-    queries = getattr(cfg, "dev_queries", None)  # a recipe need not have these two flags
+    queries = getattr(cfg, "dev_queries", None)  # a recipe need not have these three flags
     depth = getattr(cfg, "dev_depth", None)
-    return _usable(train, needs, loss), {name: _dev_subset(name, rows, queries, depth) for name, rows in dev.items()}
+    size = getattr(cfg, "group_size", None)
+    usable = _usable(train, needs, loss, cfg.accept)
+    if size:
+        plan = schedule.plan(len(usable), vars(cfg))
+        _tell_of_draws(usable.sizes(), size, plan.total_steps / plan.steps_per_epoch)
+    return usable, {name: _dev_subset(name, rows, queries, depth) for name, rows in dev.items()}
+
+
+def expected_seen(sizes: Sizes, size: int, epochs: float) -> tuple[float, float]:
+    """How many distinct pairs, and how many positive ones, `draw` is expected to give in so many epochs."""
+    better = sizes.candidates - sizes.worst
+    drawn = np.minimum(size, sizes.candidates)
+    better_drawn = better / sizes.candidates if size == 1 else _better_drawn(better, sizes.worst, size)
+
+    def seen(count: np.ndarray, each_epoch: np.ndarray) -> np.ndarray:
+        chance = each_epoch / np.maximum(count, 1)
+        return count * (1 - (1 - chance) ** int(epochs) * (1 - chance * (epochs % 1)))
+
+    of_better = seen(better, better_drawn)
+    of_worst = seen(sizes.worst, drawn - better_drawn)
+    positives = of_better + of_worst * (sizes.positives == sizes.candidates)
+    return float((of_better + of_worst).sum()), float(positives.sum())
+
+
+def _tell_of_draws(sizes: Sizes, size: int, epochs: float) -> None:
+    if sizes.candidates.max() <= size:
+        return
+    pairs, positives = expected_seen(sizes, size, epochs)
+    log.say(
+        f"an epoch draws --group-size {size} candidates a query, so --epochs {epochs:.3g} will see about "
+        f"{pairs:,.0f} of the {sizes.candidates.sum():,} pairs, and {positives:,.0f} of the "
+        f"{sizes.positives.sum():,} positives: raise either to see more"
+    )
 
 
 def draw(group: Group, size: int, listwise: int, *key: int) -> Group:
@@ -245,5 +305,10 @@ def _draw_places(labels: np.ndarray, size: int, rng: np.random.Generator) -> lis
         return order[:1].tolist()
     better = order[labels[order] > labels.min()]
     worst = order[labels[order] == labels.min()]
-    count = min(len(better), max(1, size // 4, size - len(worst)))
+    count = _better_drawn(len(better), len(worst), size)
     return sorted([*better[:count], *worst[: size - count]])
+
+
+def _better_drawn(better: np.ndarray | int, worst: np.ndarray | int, size: int) -> np.ndarray:
+    """How many of a draw are above the group's lowest label."""
+    return np.minimum(better, np.maximum(max(1, size // 4), size - worst))

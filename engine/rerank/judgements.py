@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine.data.index import Builder, encode
-from engine.data.values import BadRow, as_id, as_list, as_number, first_key
+from engine.data.values import BadRow, as_id, as_list, as_number, as_text, first_key
 from engine.errors import UserError
+from engine.rerank import labels
 from engine.rerank.entries import DOCUMENT, DOCUMENT_ID, IMAGE, LABEL, QUERY_ID, Entry
 from engine.rerank.formats import QRELS, Draft
 from engine.rerank.pool import Pool
@@ -55,6 +56,38 @@ def judgement(record: dict[str, Any]) -> Judgement | None:
     return Judgement(query, docs, -value if key == "rank" else value, is_run, is_rank=key == "rank")
 
 
+@dataclass(frozen=True)
+class Collection:
+    """Queries, a corpus and qrels in one record, as LlamaIndex saves them for fine-tuning."""
+
+    texts: dict[str, list[Entry]]  # by the pool's kind
+    qrels: list[Judgement]
+    format = "LlamaIndex"
+
+
+def collection(record: dict[str, Any]) -> Collection | None:
+    """What a record holds, if it has `queries`, `corpus` and `relevant_docs`, each by id."""
+    names = ("queries", "corpus", "relevant_docs")
+    if not all(name in record for name in names):
+        return None
+    if not all(isinstance(record[name], dict) for name in names):
+        raise BadRow("queries, corpus and relevant_docs must each be an object, with ids as its keys")
+    record.get("mode")  # which says that they are texts, so it counts as read
+    texts = {
+        kind: [
+            Entry(as_text(text, f"{name} of the {kind}", may_be_empty=kind == "corpus"), id=as_id(name, "an id"))
+            for name, text in record[kind].items()
+        ]
+        for kind in ("queries", "corpus")
+    }
+    qrels = [
+        Judgement(as_id(query, "an id"), [as_id(doc, "an id") for doc in as_list(docs, query)], 1.0, is_run=False)
+        for query, docs in record["relevant_docs"].items()
+    ]
+    encode(qrels)  # which refuses what is not valid text
+    return Collection(texts, qrels)
+
+
 def best_as_positive(scores: Sequence[float]) -> list[float]:
     """The labels of candidates that nobody has judged: 1 for those that a teacher scores highest, and else 0."""
     best = max(scores, default=0.0)
@@ -85,6 +118,7 @@ class Judgements:
         self.has_qrels = False
         self.run_rows = 0
         self.has_scores = True  # whether every row of the runs has one, and not just a rank
+        self.drops_own_entry = not builder.cfg.raw_values  # a query's, from among a run's documents
 
     @property
     def is_teachers_run(self) -> bool:
@@ -120,7 +154,7 @@ class Judgements:
                 in_run = self.db.execute(f"SELECT place FROM ranked WHERE {lacking}", (query,)).fetchone()
                 self.builder.reject(in_run[0] if in_run else place, problem)
                 continue
-            if self.run_rows and not self.builder.cfg.raw_values:
+            if self.run_rows and self.drops_own_entry:
                 self._drop_own_entry(draft, place)
             if self.is_teachers_run:
                 self._label_by_the_run(draft, place)
@@ -144,15 +178,25 @@ class Judgements:
                 places.setdefault(query, place)
         return places
 
-    def _draft(self, query: str, place: str) -> Draft:
+    def grades(self, query: str) -> dict[str, float]:
+        """The query's qrels, by document."""
         grades = dict(self.db.execute("SELECT doc, value FROM judged WHERE query = ? ORDER BY rowid", (query,)))
+        threshold = self.pool.cfg.positive_above
+        return dict(zip(grades, labels.above(list(grades.values()), threshold), strict=True)) if threshold else grades
+
+    def qrels(self) -> dict[str, dict[str, float]]:
+        """All of them, by query and document."""
+        return {query: self.grades(query) for (query,) in self.db.execute("SELECT DISTINCT query FROM judged")}
+
+    def _draft(self, query: str, place: str) -> Draft:
+        grades = self.grades(query)
         best_first = "SELECT doc, value FROM ranked WHERE query = ? ORDER BY value DESC, rowid"
         scores = dict(self.db.execute(best_first, (query,)))
         if self.run_rows and not scores:
             self.builder.warn(place, "the run lacks a judged query, which counts as 0, as under trec_eval -c")
         ids = list(scores if self.run_rows else grades)
         missed = [doc for doc, grade in grades.items() if self.run_rows and grade > 0 and doc not in scores]
-        draft = Draft(QRELS, Entry(None, (), query), [], [])
+        draft = Draft(QRELS, Entry(None, (), query), [], [], unclear=labels.kind_of(grades.values()))
         if self.builder.split == "train":  # a positive teaches as much, whether the retriever found it or not
             ids += [doc for doc in missed if self.pool.find("corpus", doc)]
         else:

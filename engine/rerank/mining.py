@@ -15,6 +15,7 @@ from engine.errors import UserError, require
 from engine.rerank import formats, judgements, pool
 from engine.rerank.entries import Entry
 from engine.rerank.groups import Group, Groups, Item, Lookup, Sources
+from engine.rerank.labels import refuse_unclear
 
 import numpy as np
 
@@ -168,6 +169,7 @@ def own_documents(groups: Groups) -> list[Item]:
 
 def with_known_positives(groups: Groups) -> Iterator[Group]:
     """One group for each query: its first row, with the positives of its other rows."""
+    refuse_unclear(groups.rows)
     rows_by_text = defaultdict(list)
     for at, key in enumerate(groups.rows.keys[groups.chosen].tolist()):
         rows_by_text[key].append(at)

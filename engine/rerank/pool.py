@@ -126,15 +126,18 @@ class Pool:
             return item.id, Stored(encode(item), folder, modality)
 
         def take(converted: tuple[str, Stored], place: str) -> None:
-            name, stored = converted
-            added = self.db.execute("INSERT OR IGNORE INTO pool VALUES (?, ?, ?, ?, ?)", (kind, name, *stored)).rowcount
-            earlier = None if added else self.find(kind, name)
-            if earlier and earlier.body != stored.body:
-                raise BadRow(f"the id {name} is already that of another text")
+            self.add(kind, *converted)
 
         if (kind, os.path.abspath(source)) not in self.done:
             self.done.add((kind, os.path.abspath(source)))
             self.builder.read(source, formats.NAMES, take, kind, convert)
+
+    def add(self, kind: str, name: str, stored: Stored) -> None:
+        """Keep a query or a document under its id. It may repeat an earlier one, but not contradict it."""
+        added = self.db.execute("INSERT OR IGNORE INTO pool VALUES (?, ?, ?, ?, ?)", (kind, name, *stored)).rowcount
+        earlier = None if added else self.find(kind, name)
+        if earlier and earlier.body != stored.body:
+            raise BadRow(f"the id {name} is already that of another text")
 
     def picture_folder(self, source: str, place: str) -> str:
         """Where the paths start that the row at `place` gives."""

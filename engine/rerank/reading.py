@@ -3,12 +3,15 @@
 import hashlib
 import itertools
 import re
+from array import array
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
 from engine import log
 from engine.data import parallel
+from engine.data.doubts import Doubt
 from engine.data.index import Builder, encode
 from engine.data.sources import location
 from engine.data.values import BadRow, as_id, as_number, shown
@@ -16,8 +19,9 @@ from engine.errors import UserError
 from engine.rerank import formats, judgements
 from engine.rerank.entries import Entry
 from engine.rerank.formats import Draft
-from engine.rerank.judgements import Judgement
-from engine.rerank.pool import Pool, beir_files
+from engine.rerank.judgements import Collection, Judgement
+from engine.rerank.labels import Kind, above, choose_class
+from engine.rerank.pool import Pool, Stored, beir_files
 
 import orjson
 
@@ -43,6 +47,7 @@ class _Part(NamedTuple):
     warning: str | None
     query: bytes
     body: bytes
+    unclear: Kind | None
 
 
 class _Row(NamedTuple):
@@ -57,6 +62,8 @@ class _Row(NamedTuple):
     labels: list[float]
     instruction: str | None
     pictures: int  # the most that are shown together
+    unclear: Kind | None = None
+    looks_like_ids: bool = False
 
 
 def _on_both_sides(draft: Draft) -> str | None:
@@ -83,12 +90,11 @@ def _checked(draft: Draft) -> _Part | _Row:
             raise BadRow(f"one document is both positive and negative: {both}")
         warning = "one document of a query is judged both positive and negative"
     if draft.partial:
-        return _Part(draft.format, warning, encode([draft.query, draft.instruction]), encode(vars(draft)))
-    labels = [label if label > 0 else 0.0 for label in draft.labels]
+        query = encode([draft.query, draft.instruction])
+        return _Part(draft.format, warning, query, encode(vars(draft)), draft.unclear)
+    labels = above(draft.labels, 0)
     if max([0.0, *labels, *draft.missed]) > TOP_GRADE:
         raise BadRow(f"a label is over {TOP_GRADE:,}: is that column an id?")
-    if len(labels) > 1 and all(map(_is_like_an_id, draft.docs)):
-        warning = "the candidates look like ids, and are read as texts: to have them looked up, give --corpus"
     pictures = len(draft.query.images) + max([0] + [len(doc.images) for doc in draft.docs])
     return _Row(
         draft.format,
@@ -100,6 +106,8 @@ def _checked(draft: Draft) -> _Part | _Row:
         labels,
         draft.instruction,
         pictures,
+        draft.unclear,
+        len(labels) > 1 and all(map(_is_like_an_id, draft.docs)),
     )
 
 
@@ -239,6 +247,12 @@ class Reader:
         self.facts["most_pictures"] = [0, ""]  # that are shown together, and where
         self.facts["instructions"] = []  # the first two that differ
         self.facts["teachers_aside"] = ""  # a digest of the scores that the data's fingerprint leaves out
+        self.facts["unclear_labels"] = {}  # for scores and for classes, the first place
+        self.are_labels_explained = (
+            self.cfg.positive_above is not None or self.cfg.positive_class or "odd-labels" in self.cfg.accept
+        )
+        self.sizes = array("i")  # those of `groups.Sizes`, a row after another
+        self.rows_like_ids = Counter[str]()  # by file
 
     def read(self, sources: Sequence[str]) -> None:
         """Read the sources, and the corpus, the queries and the runs that go with them."""
@@ -265,9 +279,27 @@ class Reader:
             self._store_or_reject(joined, place)
         for place, draft in self.judgements.drafts():
             self._store_or_reject(draft, place)
+        self._doubt_ids()
+        self.db.execute("CREATE TABLE sizes AS SELECT ? AS counts", (self.sizes,))
+
+    def _doubt_ids(self) -> None:
+        """A few rows of numbers or codes are texts. A file that is mostly such rows lacks its corpus."""
+        if not self.rows_like_ids:
+            return
+        self.builder.flush()
+        totals = Counter(place.rpartition(":")[0] for (place,) in self.db.execute("SELECT place FROM rows"))
+        doubt = Doubt("ids-as-texts", "the candidates look like ids, and not texts", "look them up with --corpus")
+        for file, count in self.rows_like_ids.items():
+            if 2 * count > totals[file]:
+                if doubt.kind not in self.cfg.accept:
+                    raise UserError(f"{file}: {doubt.refusal}")
+                self.builder.warn(file, doubt.problem)
 
     def _read_run(self, source: str) -> None:
         if not self.judgements.has_qrels:
+            if self.builder.split == "score":  # in training it may be meant for another of the sets
+                self.builder.fail()
+                raise UserError(f"--run {source} goes with qrels, and the rows list their own candidates: leave it out")
             self.builder.watch(source)  # which keeps an output from replacing it
             self.builder.warn(source, "--run goes with qrels, and is not used for rows that list their candidates")
             return
@@ -281,7 +313,7 @@ class Reader:
         headless = _Headless(self.pool, is_run)
         has_pool = bool(self.pool.done)
 
-        def convert(record: Any, place: str) -> Judgement | Draft | _Part | _Row:
+        def convert(record: Any, place: str) -> Collection | Judgement | Draft | _Part | _Row:
             """As far as a record can be taken without the pool."""
             has_header = isinstance(record, dict)
             record = record if has_header else headless.named(record, place)
@@ -290,9 +322,9 @@ class Reader:
             judgement = judgements.judgement(record)
             if is_run and not (judgement and judgement.is_run):
                 raise UserError(f"--run {source} is no TREC run: its lines are QUERY Q0 DOCUMENT RANK SCORE TAG")
-            if judgement:
-                return judgement
-            draft = formats.draft(record, self.builder.split != "score", pairs_are_positive=self.for_retriever)
+            if by_ids := judgement or judgements.collection(record):
+                return by_ids
+            draft = self._draft(record)
             if not has_header:
                 draft.partial = True
                 draft.format = "MS MARCO triples" if len(draft.docs) == 2 else draft.format
@@ -300,8 +332,11 @@ class Reader:
                 return draft
             return _checked(draft)
 
-        def take(found: Judgement | Draft | _Part | _Row, place: str) -> None:
+        def take(found: Collection | Judgement | Draft | _Part | _Row, place: str) -> None:
             self.builder.recognised(source, found.format)
+            if isinstance(found, Collection):
+                self._add_collection(found, place)
+                return
             if isinstance(found, Judgement):
                 self.judgements.add(found, place)
                 return
@@ -315,6 +350,25 @@ class Reader:
             self.builder.read(source, formats.NAMES, lambda record, place: take(convert(record, place), place), kind)
         else:
             self.builder.read(source, formats.NAMES, take, kind, convert)
+
+    def _draft(self, record: dict[str, Any]) -> Draft:
+        """The record's draft, with the positives that the flags choose."""
+        if self.cfg.positive_class:
+            choose_class(record, self.cfg.positive_class)
+        needs_label = self.builder.split != "score"
+        draft = formats.draft(record, needs_label, self.for_retriever, "swift-labels" not in self.cfg.accept)
+        if draft.is_rated and self.cfg.positive_above:
+            draft.labels = above(draft.labels, self.cfg.positive_above)
+            draft.missed = [grade for grade in draft.missed if grade > self.cfg.positive_above]
+            draft.warning = None  # that any score above 0 marks a positive
+        return draft
+
+    def _add_collection(self, found: Collection, place: str) -> None:
+        for kind, items in found.texts.items():
+            for item in items:
+                self.pool.add(kind, str(item.id), Stored(encode(item), "", ""))
+        for judgement in found.qrels:
+            self.judgements.add(judgement, place)
 
     def _parts_by_query(self) -> Iterator[tuple[str, list[bytes]]]:
         """For each query, in the order of the files: the place of its first part, and all its parts."""
@@ -339,6 +393,8 @@ class Reader:
     def _store(self, row: _Part | _Row, place: str) -> None:
         if row.warning:
             self.builder.warn(place, row.warning)
+        if row.unclear and not self.are_labels_explained:
+            self.facts["unclear_labels"].setdefault(row.unclear, place)
         if isinstance(row, _Part):
             self.db.execute("INSERT INTO partial VALUES (?, ?, ?)", (row.query, row.body, place))
             return
@@ -347,11 +403,15 @@ class Reader:
         if row.without_teacher:
             self.teachers_aside.update(row.body)
             facts["teachers_aside"] = self.teachers_aside.hexdigest()[:8]
+        if row.looks_like_ids:
+            self.rows_like_ids[place.rpartition(":")[0]] += 1
+        positives = len(row.labels) - row.labels.count(0.0)
+        least = min(row.labels, default=TOP_GRADE)
+        self.sizes.extend((len(row.labels), positives, row.labels.count(least)))
         facts["pairs"] += len(row.labels)
-        facts["positives"] += len(row.labels) - row.labels.count(0.0)
-        if row.labels:
-            facts["top_grade"] = max(facts["top_grade"], *row.labels)
-            facts["least_grade"] = min(facts["least_grade"], *row.labels)
+        facts["positives"] += positives
+        facts["top_grade"] = max([facts["top_grade"], *row.labels])
+        facts["least_grade"] = min(facts["least_grade"], least)
         if len(facts["instructions"]) < 2 and row.instruction not in facts["instructions"]:
             facts["instructions"].append(row.instruction)
         most, _ = facts["most_pictures"]
