@@ -131,7 +131,7 @@ def test_an_unknown_header_is_no_row_and_a_short_first_row_is_no_header(tmp_path
 
 
 def test_a_folder_gives_its_split_and_names_what_is_left_out(tmp_path, capsys):
-    others = ("test.jsonl", "train-1.bak.jsonl", "train notes.txt", "labels.jsonl", "script.py")
+    others = ("test.jsonl", "train-1.bak.jsonl", "train-1.csv", "script.py")
     folder = folder_of(tmp_path, "train-1.jsonl", "train-2.jsonl", "val.jsonl", "README.md", *others)
     assert texts(folder) == ["train-1.jsonl", "train-2.jsonl"]
     assert f"left out: {', '.join(sorted([*others, 'val.jsonl']))}\n" in capsys.readouterr().out
@@ -158,10 +158,13 @@ def test_a_stored_runs_folder_is_read_as_datasets_reads_it(tmp_path, monkeypatch
     assert texts(folder) == ["part2.jsonl", "train-part1.jsonl"]
 
 
-def test_a_second_list_in_a_wrapper_and_a_folder_in_a_glob_are_named(tmp_path, capsys):
+def test_a_second_list_in_a_wrapper_and_a_folder_in_a_glob_are_left_out_only_on_request(tmp_path, capsys):
     (tmp_path / "rows.json").write_text(json.dumps({"test": [{"text": "a"}], "data": [{"text": "b"}]}))
     folder_of(tmp_path, "more/rows.jsonl")
-    assert texts(tmp_path / "[mr]*") == ["b"]
+    for source in ("rows.json", "m*"):
+        with pytest.raises(UserError, match="--accept left-out"):
+            texts(tmp_path / source)
+    assert texts(tmp_path / "[mr]*", accept=("left-out",)) == ["b"]
     output = capsys.readouterr().out
     assert "the list 'test' beside the rows is not read" in output and f"left out: {tmp_path / 'more'}" in output
 

@@ -7,16 +7,15 @@ import json
 import math
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO, cast
 
 from engine import log
-from engine.data import jsons, sources, tables
-from engine.data.tables import Record
-from engine.data.values import ClassNumber
+from engine.data import jsons, tables, workbooks
+from engine.data.tables import Hints, Record
+from engine.data.values import BadRow, ClassNumber
 from engine.errors import UserError, require
 
 import webencodings
@@ -34,17 +33,6 @@ _WRONG_BEGINNINGS = {
 }
 
 
-@dataclass(frozen=True)
-class Hints:
-    """What a file can't say about itself."""
-
-    names: Collection[str]  # the columns that the format knows, by which a header is recognised
-    split: str = "train"  # chooses among a workbook's sheets
-    encoding: str = "utf-8"
-    prose: bool = False  # whether each line of a .txt file with no header is a text
-    raw_values: bool = False  # whether to keep Arrow's nulls and bare class numbers
-
-
 def read(path: Path, hints: Hints) -> Iterator[Record]:
     """The file's records."""
     suffix = Path(re.sub(r"\.(gz|bz2|xz|zst)$", "", path.name.lower())).suffix
@@ -56,7 +44,7 @@ def read(path: Path, hints: Hints) -> Iterator[Record]:
         if signature.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
             yield from enumerate(_arrow_rows(path, signature, hints.raw_values), 1)
         elif signature.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            yield from _workbook_records(path, hints.names, hints.split)
+            yield from workbooks.records(path, hints)
         else:
             yield from _text_records(path, suffix, hints)
     except (UserError, MemoryError):
@@ -88,15 +76,25 @@ def _text_records(path: Path, suffix: str, hints: Hints) -> Iterator[Record]:
         yield from ((number, line) for number, line in enumerate(_lines(path, encoding), 1) if not line.isspace())
     elif is_json:
         with _opened(path, encoding) as file:
-            yield from jsons.Stream(path, file, MAX_ROW).records(names)
+            yield from jsons.Stream(path, file, MAX_ROW).records(hints)
     elif may_be_prose and suffix == ".txt":
-        lines = enumerate(_lines(path, encoding), 1)
-        yield from ((number, {"text": line.rstrip("\n")}) for number, line in lines if line.strip())
+        yield from _prose(_lines(path, encoding), hints.every_row)
     elif may_be_prose and not re.search(r"\t|\||[,;]\S", first_line):
         raise UserError(f"{path} looks like prose: name it .txt if each line is a text, or .csv if it is a table")
     else:
         csv.field_size_limit(MAX_ROW)
-        yield from tables.records(path, lambda: _lines(path, encoding), names, suffix)
+        yield from tables.records(path, lambda: _lines(path, encoding), hints, suffix)
+
+
+def _prose(lines: Iterator[str], every_row: bool) -> Iterator[Record]:
+    """A text a line. Blank lines at the end are no rows."""
+    last = 0
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            if every_row:
+                yield from ((blank, BadRow(tables.BLANK)) for blank in range(last + 1, number))
+            yield number, {"text": line.rstrip("\n")}
+            last = number
 
 
 class _FileWithProgress(io.FileIO):
@@ -169,26 +167,3 @@ def _as_written(value: Any, feature: Any, raw: bool) -> Any:
         value = ClassNumber(value)
         value.names = feature["names"]
     return value
-
-
-def _workbook_records(path: Path, names: Collection[str], split: str) -> Iterator[Record]:
-    workbook = require("python_calamine", "excel").CalamineWorkbook.from_path(path)
-    sheets: dict[str, list[Record]] = {}
-    for name in workbook.sheet_names:
-        sheet = workbook.get_sheet_by_name(name)
-        rows = enumerate(sheet.to_python(), sheet.start[0] + 1) if sheet.start else ()
-        sheets[name] = [(number, list(map(_cell, cells))) for number, cells in rows if set(cells) != {""}]
-    filled = [name for name, rows in sheets.items() if rows]
-    with_header = [name for name in filled if tables.known_header(sheets[name], names) is not None]
-    chosen = sources.of_split(with_header or filled, split)
-    if filled and len(chosen) != 1:
-        raise UserError(f"{path} has the sheets {', '.join(filled)}: save the one to read as a file of its own")
-    if len(filled) > 1:
-        log.warn(f"{path}: of the sheets {', '.join(filled)}, only {chosen[0]} is read")
-    for name in chosen:
-        yield from tables.named(path, iter(sheets[name]), names)
-
-
-def _cell(value: object) -> str:
-    """A workbook holds 7 as 7.0."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -1,5 +1,6 @@
 """Checked rows in an SQLite file in the cache: made once per host, read by position, held by no rank."""
 
+import functools
 import hashlib
 import json
 import marshal
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from engine import files, log
 from engine.data import containers, fields, jsons, parallel, sources
 from engine.data.doubts import Doubt
-from engine.data.tables import Record
+from engine.data.tables import Hints, Record
 from engine.data.values import BadRow, field_name
 from engine.errors import UserError
 
@@ -107,7 +108,7 @@ class Builder:
         self.split = split
         self.ignored = set(map(field_name, cfg.ignore_fields))
         self.needs_columns = split != "dev"  # whether each entry of --columns must apply; a dev set may have our names
-        self.facts: dict[str, Any] = {"formats": [], "warnings": {}}  # whatever a format wants to find again
+        self.facts: dict[str, Any] = {"formats": [], "notes": [], "warnings": {}}  # a format may add its own
         self.prose = False  # whether a .txt file with no header holds one text a line
         self.problems: list[str] = []
         self.has_good_rows = False
@@ -132,19 +133,19 @@ class Builder:
         A table's header is recognised by `names`. `kind` is for a file beside the data, such as the corpus.
         With `convert`, records go to that first, on every core, and `take` gets its results. It must change nothing.
         """
-        listing = sources.expand(source, self.split, self.cfg.datasets_folders)
+        listing = sources.expand(source, self.split, self.cfg.datasets_folders, self.cfg.accept)
         self.watch(sources.location(source))
+        for doubt in listing.doubts:
+            self.doubt_file(source, doubt)
         if listing.left_out:
-            self.warn(source, f"files that are left out: {', '.join(listing.left_out)}")
+            self.note(source, f"files that are left out: {', '.join(listing.left_out)}")
         for path in listing.paths:
             self.watch(path)
             name = source if source.startswith(sources.HUB) and len(listing.paths) == 1 else path
             if not kind:
                 self.positions.setdefault(name, self.positions.get(source, 0))
             columns = fields.Columns(self.cfg.columns, kind)
-            known = {*names, *columns.names}
-            hints = containers.Hints(known, self.split, self.cfg.encoding, self.prose, self.cfg.raw_values)
-            records = containers.read(Path(path), hints)
+            records = containers.read(Path(path), self._hints(name, names, columns, kind))
             converter = _Converter(name, columns, self.ignored, convert or take)
             results = parallel.ordered_map(converter, records) if convert else map(converter, records)
             for place, result, unread, mapped in results:
@@ -162,6 +163,21 @@ class Builder:
                     self.reject(place, problem)
             if not converter.count:
                 self.warn(name, "the file has no rows")
+
+    def _hints(self, name: str, names: Collection[str], columns: fields.Columns, kind: str) -> Hints:
+        return Hints(
+            names={*names, *columns.names},
+            doubt=functools.partial(self.doubt_file, name),
+            note=functools.partial(self.note, name),
+            split=self.split,
+            encoding=self.cfg.encoding,
+            prose=self.prose,
+            every_row=self.prose and self.split == "score" and not kind,  # texts that each get a line of output
+            by_number=bool(columns.names) and all(map(str.isdigit, columns.names)),
+            raw_values=self.cfg.raw_values,
+            accept=self.cfg.accept,
+            ignored=self.ignored,
+        )
 
     def _check_unread(self, place: str, unread: list[fields.Unread], kind: str, is_taken: bool) -> None:
         """A field that may change a row's meaning makes a bad row, where the row is learned from or evaluated on."""
@@ -181,6 +197,16 @@ class Builder:
         if doubt.kind not in self.cfg.accept:
             raise BadRow(doubt.refusal)
         self.warn(place, doubt.problem)
+
+    def doubt_file(self, name: str, doubt: Doubt) -> None:
+        """As `doubt`, for a file or a folder, which `--skip-bad-rows` does not pass over."""
+        if doubt.kind not in self.cfg.accept:
+            raise UserError(_printable(f"{name}: {doubt.refusal}"))
+        self.warn(name, _printable(doubt.problem))
+
+    def note(self, name: str, text: str) -> None:
+        """Add a line to the report, on how a file was read."""
+        self.facts["notes"].append(_printable(f"{name}: {text}"))
 
     def reject(self, place: str, problem: BadRow) -> None:
         """Note a bad row. Unless they are to be skipped, a screenful of them ends the reading."""
@@ -274,6 +300,8 @@ class Rows(Sequence[Any]):
         formats = self.facts["formats"]
         more = f"; and {len(formats) - 5:,} more" if len(formats) > 5 else ""
         log.say(f"{name}: {counts} ({'; '.join(formats[:5])}{more})")
+        for note in self.facts["notes"][:SHOWN]:
+            log.say(note)
         for text, (place, count) in self.facts["warnings"].items():
             log.warn(f"{place}: {text}" + (f" (and {count - 1:,} more)" if count > 1 else ""))
         skipped = [problem for (problem,) in self.db.execute("SELECT * FROM skipped")]

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from engine import log
-from engine.data.tables import Record
+from engine.data.doubts import Doubt
+from engine.data.tables import Hints, Record
 from engine.data.values import BadRow, field_name
 from engine.errors import UserError
 
@@ -89,9 +89,9 @@ class Stream:
         self.at = 0  # in `text`
         self.line = 1  # of `at`
 
-    def records(self, names: Collection[str]) -> Iterator[Record]:
+    def records(self, hints: Hints) -> Iterator[Record]:
         """Each row, with the line on which it begins."""
-        wrapper_end = _wrapper_end(self.text, names)
+        wrapper_end = _wrapper_end(self.text, hints.names)
         opening = self.text[:wrapper_end]
         if wrapper_end or self._peek() == "[":
             self._move(wrapper_end or self.at + 1)
@@ -99,18 +99,19 @@ class Stream:
                 yield self.line, self._value()
             self._move(self.at + 1)
         if wrapper_end:
-            self._check_wrapper(opening + self.text[self.at - 1 :] + self.file.read(self.longest))
+            self._check_wrapper(opening + self.text[self.at - 1 :] + self.file.read(self.longest), hints)
             return
         while self._peek():
             yield self.line, self._value()
 
-    def _check_wrapper(self, without_rows: str) -> None:
+    def _check_wrapper(self, without_rows: str, hints: Hints) -> None:
         wrapper = parse(without_rows)
         if isinstance(wrapper, BadRow):
             raise UserError(f"{self.path}:{self.line}: what follows the list of rows is {wrapper}")
         for key, value in wrapper.items():
             if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
-                log.warn(f"{self.path}: the list {key!r} beside the rows is not read")
+                problem = f"the list {key!r} beside the rows is not read"
+                hints.doubt(Doubt("left-out", problem, "save each list to read as a file of its own"))
 
     def _move(self, to: int) -> None:
         self.line += self.text.count("\n", self.at, to)

@@ -6,10 +6,12 @@ import re
 import shutil
 import zipfile
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from engine import files, log
+from engine.data.doubts import Doubt
 from engine.errors import UserError, require
 
 import filelock
@@ -17,6 +19,8 @@ import filelock
 HUB = "hf:"  # hf:NAME, hf:NAME:SPLIT or hf:NAME:CONFIG:SPLIT
 _DATA = re.compile(r"(?i)\.(jsonl?|ndjson|[ct]sv|txt|trec|parquet|arrow|feather|xlsx?|ods)(\.(gz|bz2|xz|zst))?$")
 _BACKUP = re.compile(r"(?i)(^|[/._ -])(bak|backup|old|orig|copy|tmp)[\d/._ -]|\(\d+\)|~\$|cache-\w+\.arrow")
+_PLAIN_BACKUP = re.compile(r"(?i)(^|[/._ -])(bak|backups?)[\d_ -]*[./]|~\$|cache-\w+\.arrow")
+_MARKS_OF_COPIES = {"bak", "backup", "old", "orig", "copy", "tmp"}
 _NEVER_ROWS = re.compile(
     r"(?i)(^|/)(__MACOSX(/|$)|(readme|licen[cs]e)(\.md|\.txt)?$|(state|dataset_infos?|dataset_dict)\.json$)"
     r"|\.(png|jpe?g|webp|gif|bmp|tiff?)$"
@@ -26,6 +30,8 @@ _SPLITS = {
     **dict.fromkeys(("dev", "val", "valid", "validation"), "dev"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
+# Words that name no subject, and so leave train-00000-of-00002 or my_test_set a plain split.
+_FILLERS = {"of", "part", "shard", "chunk", "split", "set", "data", "dataset", "file", "my", "full", "final"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,7 @@ class Listing:
 
     paths: list[str]
     left_out: list[str] = field(default_factory=list)
+    doubts: list[Doubt] = field(default_factory=list)
 
 
 def _neighbours(missing: Path) -> str:
@@ -42,7 +49,7 @@ def _neighbours(missing: Path) -> str:
     return f"; its folder has {', '.join(names)}" if 0 < len(names) <= 5 else ""
 
 
-def expand(source: str, split: str, datasets_folders: bool = False) -> Listing:
+def expand(source: str, split: str, datasets_folders: bool = False, accept: Collection[str] = ()) -> Listing:
     """The files of `source`. Where it has several splits, those for `split`: train, dev or score."""
     place = unpacked(location(source))
     options = source.split(":")[2:] if source.startswith(HUB) else []
@@ -52,7 +59,7 @@ def expand(source: str, split: str, datasets_folders: bool = False) -> Listing:
     if is_left_to_datasets or (source.startswith(HUB) and not os.path.exists(place)):
         return Listing(_from_hub(source, split, *options[::-1][:2]))
     if os.path.isdir(place):
-        return _from_folder(Path(place), source, split, *options[-1:])
+        return _from_folder(Path(place), source, split, "loose-names" in accept, *options[-1:])
     if os.path.isfile(place):
         return Listing([place])
     if os.path.exists(place):
@@ -62,9 +69,18 @@ def expand(source: str, split: str, datasets_folders: bool = False) -> Listing:
         raise UserError(f"{source}: No such file or directory{_neighbours(Path(place))}")
     if "**" in place:  # which has matched the folders' files too
         matches = [match for match in matches if not os.path.isdir(match)]
-    listings = [expand(match, split) if not os.path.isdir(match) else Listing([], [match]) for match in matches]
-    paths = [path for listing in listings for path in listing.paths]
-    return Listing(paths, [name for listing in listings for name in listing.left_out])
+    folders = [match for match in matches if os.path.isdir(match)]
+    listings = [expand(match, split, accept=accept) for match in matches if match not in folders]
+    with_rows = [folder for folder in folders if any(map(_DATA.search, _files_in(Path(folder))))]
+    return Listing(
+        [path for listing in listings for path in listing.paths],
+        [*folders, *(name for listing in listings for name in listing.left_out)],
+        [*_left_out(with_rows, "add **/ to the glob"), *(doubt for listing in listings for doubt in listing.doubts)],
+    )
+
+
+def _left_out(names: list[str], remedy: str) -> list[Doubt]:
+    return [Doubt("left-out", f"{', '.join(names[:10])} may hold rows, and is left out", remedy)] if names else []
 
 
 def _is_plain_folder(path: str) -> bool:
@@ -112,29 +128,73 @@ def split_of(name: str) -> str | None:
     return next((_SPLITS[word] for word in reversed(words) if word in _SPLITS), None)
 
 
-def of_split(names: list[str], split: str, named: str = "") -> list[str]:
+def _words(name: str) -> list[str]:
+    """Those that may name a split or a subject: no suffix, number, hash or filler."""
+    stem = re.sub("[0-9a-f]{8,}", "", _DATA.sub("", name).lower())
+    return [word for word in re.findall(r"[^\W\d_]+", stem) if word not in _FILLERS]
+
+
+def _plain_splits(names: list[str]) -> dict[str, str]:
+    """The split of each name that plainly is one: test.csv, test/a.csv, or news_test.csv beside news_train.csv."""
+    subjects = {name: tuple(word for word in _words(name) if word not in _SPLITS) for name in names}
+    splits_of_subject: dict[tuple[str, ...], set[str | None]] = {}
+    for name in names:
+        splits_of_subject.setdefault(subjects[name], set()).add(split_of(name))
+    found = {}
+    for name in names:
+        alone = [words[0] for words in map(_words, name.split("/")) if len(words) == 1 and words[0] in _SPLITS]
+        if alone:
+            found[name] = _SPLITS[alone[-1]]
+        elif (split := split_of(name)) and len(splits_of_subject[subjects[name]]) > 1:
+            found[name] = split
+    return found
+
+
+def splits_of(names: list[str], loosely: bool = False) -> dict[str, str | None]:
+    """Each name's split. There are none unless some name plainly is one, or any word counts (`loosely`)."""
+    plain = {} if loosely else _plain_splits(names)
+    found = {name: plain.get(name) or split_of(name) if plain or loosely else None for name in names}
+    if "train" not in found.values():  # data.csv is for training where test.csv lies beside it
+        suffixes = {Path(name).suffix for name in names if found[name]}
+        found |= {name: "train" for name in names if not found[name] and Path(name).suffix in suffixes}
+    return found
+
+
+def of_split(names: list[str], split: str, named: str = "", loosely: bool = False) -> list[str]:
     """The names that belong to the split that the user has `named`, or else to the one that suits `split`."""
     if named:
         exact = [name for name in names if re.search(rf"(^|/){re.escape(named)}([-./]|$)", name)]
         return exact or [name for name in names if split_of(name) == _SPLITS.get(named, named)]
-    splits = {name: split_of(name) for name in names}
-    if "train" not in splits.values():  # data.csv is for training where test.csv lies beside it
-        suffixes = {Path(name).suffix for name in names if splits[name]}
-        splits |= {name: "train" for name in names if not splits[name] and Path(name).suffix in suffixes}
-    present = set(splits.values()) - {None}
+    found = splits_of(names, loosely)
+    present = set(found.values()) - {None}
     if len(present) < 2:
         return names
     wanted = split
     if split == "score":
         wanted = "dev" if "dev" in present else "test"
-    return [name for name in names if splits[name] == wanted]
+    return [name for name in names if found[name] == wanted]
 
 
-def _from_folder(folder: Path, source: str, split: str, named: str = "") -> Listing:
+def _files_in(folder: Path) -> list[str]:
     everything = sorted(glob.glob("**", root_dir=folder, recursive=True))
-    names = [name for name in everything if not (folder / name).is_dir() and not _NEVER_ROWS.search(name)]
-    data = list(filter(is_data, names))
-    chosen = of_split(data, split, named)
+    return [name for name in everything if not (folder / name).is_dir() and not _NEVER_ROWS.search(name)]
+
+
+def _copies(names: list[str]) -> list[str]:
+    """Names such as "data (1).csv" or data_old.csv beside data.csv, and unlike old_age.csv."""
+    originals = {tuple(_words(name)) for name in names if not _BACKUP.search(name)}
+    marked = filter(_BACKUP.search, names)
+    return [
+        name for name in marked if tuple(word for word in _words(name) if word not in _MARKS_OF_COPIES) in originals
+    ]
+
+
+def _from_folder(folder: Path, source: str, split: str, loosely: bool, named: str = "") -> Listing:
+    names = _files_in(folder)
+    data = [name for name in names if _DATA.search(name) and not (_BACKUP if loosely else _PLAIN_BACKUP).search(name)]
+    copies = _copies(data)
+    data = [name for name in data if name not in copies]
+    chosen = of_split(data, split, named, loosely)
     # A description beside several folders marks them as a data set's configs or splits, and not as its parts.
     is_described = (folder / "README.md").exists() or (folder / "dataset_dict.json").exists()
     if not chosen or (is_described and len(set(map(os.path.dirname, chosen))) > 1):
@@ -146,11 +206,20 @@ def _from_folder(folder: Path, source: str, split: str, named: str = "") -> List
     # Notes and other copies of the data lie beside it: the kind of file that holds the most is the data.
     kinds = {name: "".join(_DATA.findall(name)[0][:2]).lower() for name in chosen}
     sizes = Counter[str]()
-    for name in list(filter(split_of, chosen)) or chosen:
+    found = splits_of(data, loosely)
+    for name in [name for name in chosen if found[name] and split_of(name)] or chosen:
         sizes[kinds[name]] += (folder / name).stat().st_size
     kind = max(sizes, key=sizes.__getitem__)
-    paths = [str(folder / name) for name in chosen if kinds[name] == kind]
-    return Listing(paths, [name for name in names if kinds.get(name) != kind])
+    read = [name for name in chosen if kinds[name] == kind]
+
+    stems = {_DATA.sub("", name) for name in read}
+    unread = [name for name in data if kinds.get(name) != kind and _DATA.sub("", name) not in stems]
+    doubtful = [name for name in unread if name in kinds or not (named or found[name])]
+    doubts = _left_out(sorted(doubtful + copies), "name the files to read, one by one or with a glob")
+    if not named and not any(found.values()) and len(set(map(split_of, read)) - {None}) > 1:
+        problem = f"can't tell whether {', '.join(list(filter(split_of, read))[:10])} are splits"
+        doubts.append(Doubt("loose-names", problem, "name the files to read, one by one or with a glob"))
+    return Listing([str(folder / name) for name in read], [name for name in names if kinds.get(name) != kind], doubts)
 
 
 def _from_hub(source: str, split: str, named: str = "", config: str | None = None) -> list[str]:
@@ -164,7 +233,7 @@ def _from_hub(source: str, split: str, named: str = "", config: str | None = Non
         cause = " ".join(str(error).splitlines()[:2])
         form = f"{HUB}{location(source)}:CONFIG:SPLIT"
         raise UserError(f"{source} can't be loaded: {cause} (a config is named as {form})") from None
-    chosen = of_split(list(splits), split, named)
+    chosen = of_split(list(splits), split, named, loosely=True)
     if len(splits) > 1 and not named:
         chosen = list(filter(split_of, chosen))
     if len(chosen) > 1:

@@ -25,6 +25,19 @@ class ClassNumber(int):
     names: list[str]
 
 
+class FormattedNumber(str):
+    """A workbook's cell as it is shown, such as 15%, with the `number` that it holds."""
+
+    number: float
+
+    @classmethod
+    def of(cls, text: str, number: float) -> "FormattedNumber":
+        """The cell that holds `number` and shows `text`."""
+        cell = cls(text)
+        cell.number = number
+        return cell
+
+
 @functools.lru_cache(4096)
 def field_name(name: str) -> str:
     """The name in lower case, with underscores for spaces and dashes."""
@@ -68,6 +81,8 @@ def as_id(value: object, what: str) -> str:
 
 def as_number(value: Any, what: str) -> float:
     """A finite number, which may be spelled with a decimal comma, or as true or false."""
+    if isinstance(value, FormattedNumber):
+        return float(value.number)
     plain = value
     if isinstance(value, str):
         plain = value.strip().lower().replace("\u2212", "-")
