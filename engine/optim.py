@@ -7,7 +7,7 @@ from typing import Any
 
 from engine import log, zero
 from engine.errors import UserError
-from engine.patterns import matches
+from engine.patterns import matches, select
 
 from deepspeed import DeepSpeedEngine
 from torch import nn
@@ -26,9 +26,8 @@ def groups(
     """
     if lr is None:
         raise UserError("there is no learning rate: give --lr, or call config.resolve first")
-    for pattern, rate in (rates or {}).items():
-        if rate is not None and not any(matches(name, [pattern]) for name, _ in model.named_parameters()):
-            log.warn(f"the rate for {pattern} is not used: no parameter's name has that part")
+    with_a_rate = [pattern for pattern, rate in (rates or {}).items() if rate is not None]
+    select((name for name, _ in model.named_parameters()), with_a_rate, "the rate for")  # refuses a mistyped one
     members: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:

@@ -150,11 +150,11 @@ def test_own_state_a_logged_value_and_a_head(base, rows, tmp_path, capsys):
     assert "head.0.weight" in headed.output and "beside.safetensors" in headed.output
     onward = base | {"init_from": headed.out / "last", "max_steps": 1}
     with_it, without = rig.launch(
-        2, onward | {"recipe": with_head, "out": tmp_path / "a"}, onward | {"out": tmp_path / "b"}
+        2, onward | {"recipe": with_head, "out": tmp_path / "a"}, onward | {"out": tmp_path / "b"}, ok=False
     )
     rig.assert_close(rig.tensors(with_it.out / "first", "beside"), last, 0)
-    assert "that this model lacks: head.0.bias" in without.output
-    cli.main(["export", str(headed.out / "last"), "--out", str(tmp_path / "export")])
+    assert "that this model lacks: head.0.bias" in without.error
+    cli.main(["export", str(headed.out / "last"), "--out", str(tmp_path / "export"), "--allow-mismatch"])
     assert "beside.safetensors" in capsys.readouterr().out
     rig.assert_close(rig.tensors(tmp_path / "export", "beside"), last, 0)
 

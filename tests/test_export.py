@@ -138,13 +138,18 @@ def test_what_trained_beside_the_model_is_carried_and_no_metric_is_claimed(model
     assert "0.6910" in export_to(tmp_path / "plain", checkpoint(model("bert"), tmp_path / "first"))
     assert "does not apply" not in capsys.readouterr().out
     folder = checkpoint(model("bert"), tmp_path / "second", beside={"gate.weight": torch.ones(2)})
-    card = export_to(tmp_path / "out", folder)
+    with pytest.raises(SystemExit):
+        export_to(tmp_path / "out", folder)
+    assert "give --allow-mismatch" in capsys.readouterr().err
+    card = export_to(tmp_path / "out", folder, "--allow-mismatch")
     for text in (card, capsys.readouterr().out):
         assert "does not apply `gate.weight`" in text
     assert "0.691" not in card
     assert rig.tensors(tmp_path / "out", "beside")["gate.weight"].tolist() == [1, 1]
     for path in (folder, tmp_path / "out"):
-        Reranker(path)
+        with pytest.raises(UserError, match="trained beside the model"):
+            Reranker(path)
+        Reranker(path, allow_mismatch=True)
         assert "`gate.weight` trained beside the model" in capsys.readouterr().out
 
 
@@ -225,7 +230,7 @@ def test_the_first_format_gives_up_what_trained_beside_from_its_masters(model, t
     save_file({"master/gate.weight": torch.ones(2)}, folder / "optimizer.safetensors")
     with patch.object(store, "FORMAT", 1):
         store.seal(folder, {"step": 2})
-    assert "does not apply `gate.weight`" in export_to(tmp_path / "out", folder)
+    assert "does not apply `gate.weight`" in export_to(tmp_path / "out", folder, "--allow-mismatch")
     assert rig.tensors(tmp_path / "out", "beside")["gate.weight"].tolist() == [1, 1]
 
 

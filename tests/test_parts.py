@@ -178,11 +178,12 @@ def test_a_path_field_is_a_path_when_typed_and_when_resumed(tmp_path):
         assert (cfg.notes, cfg.more) == (Path("b"), (Path("c"), Path("d")))
 
 
-def test_groups_have_their_own_rates_and_a_misspelt_one_is_pointed_out(capsys):
+def test_groups_have_their_own_rates_and_a_misspelt_one_is_refused():
     model = nn.ModuleDict({"body": nn.Linear(2, 2), "head": nn.Linear(2, 1, bias=False)})
-    found = optim.groups(model, 0.1, 0.5, {"head": 0.2, "haed": 0.3})
+    found = optim.groups(model, 0.1, 0.5, {"head": 0.2, "tower": None})
     assert [(group["lr"], group["weight_decay"]) for group in found] == [(0.1, 0.5), (0.1, 0), (0.2, 0.5)]
-    assert capsys.readouterr().out.count("is not used") == 1
+    with pytest.raises(UserError, match="the rate for haed matches nothing"):
+        optim.groups(model, 0.1, 0.5, {"haed": 0.3})
     assert optim.groups(model, 0.1, 0.5, {"head": 0})[-1]["lr"] == 0
 
 

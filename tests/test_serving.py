@@ -15,8 +15,9 @@ from engine import cli
 from engine.embed import Embedder
 from engine.rerank import Reranker
 from engine.rerank.groups import Group, Item
-from engine.serving import exported, onnx, trials
+from engine.serving import exported, onnx, tei, trials
 
+import families
 import numpy as np
 import pytest
 import rig
@@ -219,6 +220,35 @@ def test_text_embeddings_inference_finds_the_settings_that_it_reads(model, tmp_p
     assert json.loads((out / "sentence_bert_config.json").read_text())["max_seq_length"] == 100
     expected = Reranker(checkpoint).score(QUERY, DOCUMENTS)
     assert Reranker(out).score(QUERY, DOCUMENTS) == pytest.approx(expected, abs=1e-5)
+
+
+def test_text_embeddings_inference_gets_gemmas_rotary_bases_flat_and_transformers_reads_them_alike(tmp_path):
+    rope = {
+        "full_attention": {"rope_type": "default", "rope_theta": 500.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
+    }
+    base = families.save("gemma3_text", tmp_path / "base", rope_parameters=rope)
+    out = export(embedder(base, tmp_path / "checkpoint"), tmp_path / "out")
+    config = json.loads((out / "config.json").read_text())
+    assert "rope_parameters" not in config
+    assert (config["rope_theta"], config["rope_local_base_freq"]) == (500, 70)
+    assert transformers.AutoConfig.from_pretrained(out).rope_parameters == rope
+
+
+def test_an_export_is_checked_after_its_last_file_is_written(model, tmp_path, capsys):
+    checkpoint = reranker(model("modernbert"), tmp_path / "checkpoint")
+    wrong = {"global_rope_theta": 2.0, "local_rope_theta": 2.0}
+    with patch.object(tei, "_older_settings", lambda config: wrong), pytest.raises(SystemExit):
+        export(checkpoint, tmp_path / "out")
+    assert "differs from the checkpoint" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("precision", "dtype", "gguf"), [("fp32", "float32", "f32"), ("bf16", "bfloat16", "bf16")])
+def test_no_server_is_left_to_choose_fewer_bits(precision, dtype, gguf, model, tmp_path):
+    out = export(reranker(model("roberta"), tmp_path / "checkpoint"), tmp_path / "out", "--precision", precision)
+    assert after("--dtype", commands(out, "vLLM")[0]) == dtype
+    assert after("--dtype", commands(out, "text-embeddings-inference")[0]) == "float32"
+    assert after("--outtype", commands(out, "llama.cpp")[0]) == gguf
 
 
 def served_by(folder):

@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine import files
+from engine import files, log
+from engine.errors import UserError
 
 _LENGTH = ("epochs", "max_steps")
 _STARTS = ("init_from", "resume_from")
@@ -13,6 +14,13 @@ _STARTS = ("init_from", "resume_from")
 
 def _dashed(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def mismatch(problem: str, remedy: str, is_allowed: bool) -> None:
+    """Refuse to use trained weights otherwise than they were trained. If the user has allowed it, warn."""
+    if not is_allowed:
+        raise UserError(f"{problem}: {remedy}, or give --allow-mismatch")
+    log.warn(problem)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 
 from engine import distributed, files, log, optim, state, zero
 from engine.checkpoint import folder, own, store, tensors, writing
-from engine.checkpoint.identity import Identity
+from engine.checkpoint.identity import Identity, mismatch
 from engine.checkpoint.own import Packed
 from engine.checkpoint.standing import Standing
 from engine.distributed import World
@@ -98,7 +98,15 @@ class Checkpoints:
             changes = self.identity.changed_contents(store.read_manifest(Path(resume_from)), ["base model"])
             if changes:
                 raise UserError(f"--resume-from {resume_from}: {changes[0]}")
+        elif self.settings.get("init_from"):
+            self._check_base_of(Path(self.settings["init_from"]))
         return newest
+
+    def _check_base_of(self, start: Path) -> None:
+        is_known = (start / store.MANIFEST).exists() and "base model" in self.identity.fingerprints
+        if is_known and self.identity.changed_contents(store.read_manifest(start), ["base model"]):
+            problem = f"{self.settings.get('model')} differs from the base model that {start} was trained on"
+            mismatch(problem, "name the right one with --model", self.settings.get("allow_mismatch", False))
 
     def _read_newest(self) -> None:
         newest = self.newest
@@ -150,6 +158,7 @@ class Checkpoints:
         self.settings["trains"] = optim.summary(engine.module)
         log.say(self.settings["trains"])
         _say_what_is_not_shipped(engine)
+        _check_optimized(engine, is_new_run=not self.newest)
         began = time.monotonic()
         start = self.newest or self.settings.get("resume_from")
         if start:
@@ -157,7 +166,8 @@ class Checkpoints:
         elif self.settings.get("init_from"):  # the recipe has loaded the adapter itself
             unused = tensors.load_beside(engine, Path(self.settings["init_from"]))
             if unused:
-                log.warn(f"--init-from has weights beside its adapter that this model lacks: {', '.join(unused)}")
+                problem = f"--init-from has weights beside its adapter that this model lacks: {', '.join(unused)}"
+                mismatch(problem, "use the recipe that trained them", self.settings.get("allow_mismatch", False))
         self.save_seconds = time.monotonic() - began  # until there is a save to go by
         if not self.newest:  # whatever the weights have been through, this run counts from nothing
             engine.skipped_steps = 0
@@ -363,7 +373,14 @@ def _say_what_is_not_shipped(engine: DeepSpeedEngine) -> None:
             f"weights train outside the model that PEFT and transformers load ({names}). "
             f"Checkpoints and exports hold them in {store.BESIDE}, for your own code to apply"
         )
+
+
+def _check_optimized(engine: DeepSpeedEngine, is_new_run: bool) -> None:
     optimized = {name.removeprefix("master/") for name in zero.master_shards(engine)}
     idle = [name for name, p in engine.module.named_parameters() if p.requires_grad and name not in optimized]
-    if idle:
-        log.warn(f"{idle[0]} needs a gradient but is not in the optimizer, so it does not train")
+    if not idle:
+        return
+    problem = f"{idle[0]} needs a gradient but is not in the optimizer, so it does not train"
+    if is_new_run:
+        raise UserError(f"{problem}: make the optimizer after the whole model, or call requires_grad_(False) on it")
+    log.warn(problem)  # a run that is under way keeps the optimizer that it began with

@@ -6,9 +6,10 @@ import sys
 from collections.abc import Callable
 from importlib.resources.abc import Traversable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from engine import files, outputs
+from engine.data import doubts
 from engine.errors import BAD_INPUT, UserError
 
 
@@ -71,6 +72,11 @@ def _add_loading(parser: argparse.ArgumentParser) -> None:
     add("--base", help="where the adapter's base model is now (default: where it was in training)")
     add("--trust-remote-code", action="store_true", help="run the code that comes with the base model")
     add("--allow-pickle", action="store_true", help="load the base model's pickled weights")
+    add(
+        "--allow-mismatch",
+        action="store_true",
+        help="use a model otherwise than it was trained: on another base, or without its head or pooling",
+    )
 
 
 def _add_predicting(parser: argparse.ArgumentParser) -> None:
@@ -79,6 +85,15 @@ def _add_predicting(parser: argparse.ArgumentParser) -> None:
     add("--data", nargs="+", required=True, metavar="FILE", help="rows as in training, which need no labels")
     add("--out", type=Path, required=True, metavar="FILE", help="JSON Lines, with a line for each row")
     add("--columns", nargs="+", default=(), metavar="OURS=YOURS", help="other field names, or numbers from 1")
+    add("--ignore-fields", nargs="+", default=(), metavar="FIELD", help="fields of a row or a message to read past")
+    add(
+        "--accept",
+        nargs="+",
+        default=(),
+        choices=get_args(doubts.Kind),
+        metavar="DOUBT",
+        help="doubts about the data that are no reason to stop; a refusal names its own",
+    )
     add("--encoding", default="utf-8", help="of text files that have no byte-order mark, such as cp1252")
     add("--skip-bad-rows", action="store_true", help="write an error in a bad row's place instead of stopping")
     add("--task", choices=("rerank", "embed", "chat"), help="for a model whose files do not say what it is for")

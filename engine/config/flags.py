@@ -23,7 +23,7 @@ __all__ = ["T", "given", "on_every_rank", "parse", "run"]
 T = TypeVar("T")
 _PLANNABLE = ("zero", "micro_tokens", "grad_checkpoint")
 _OF_ONE_JOB = ("max_minutes",)
-_OF_ONE_RUN = ("out", "trust_remote_code", "allow_pickle")  # consent is not handed on to another run
+_OF_ONE_RUN = ("out", "trust_remote_code", "allow_pickle", "allow_mismatch")  # consent is not handed on
 
 
 def _without_rivals(weaker: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:

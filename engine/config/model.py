@@ -23,6 +23,9 @@ class Model(Settings):
     max_length: int | None = flag(None, "Longest sequence in tokens. None: what suits the model.", POSITIVE)
     trust_remote_code: bool = flag(False, "Run the code that comes with a model.", free=True)
     allow_pickle: bool = flag(False, "Load pickled weights.", free=True)
+    allow_mismatch: bool = flag(
+        False, "Use a model otherwise than it was trained: on another base, or without its head or pooling.", free=True
+    )
     began_unchecked: bool = flag(
         False, "A release without today's checks began the run.", free=True, hidden=True, formerly=True
     )

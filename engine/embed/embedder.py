@@ -6,7 +6,8 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, get_args
 
-from engine import distributed, log, models
+from engine import distributed, models
+from engine.checkpoint.identity import mismatch
 from engine.config import Device, Model, Options, Settings, choose_precision
 from engine.embed import layout
 from engine.embed.inputs import TextEncoder
@@ -16,7 +17,7 @@ from engine.embed.retrieval import Content, Hits, Index, Vectors
 from engine.embed.spec import Kind
 from engine.errors import UserError
 from engine.models import lora
-from engine.models.export import warn_of_surprises
+from engine.models.export import check_checkpoint
 from engine.packing import Packer
 
 import numpy as np
@@ -48,12 +49,15 @@ class Embedder:
         cfg = _Config(model=base_model, **(lora.base_settings(model, base) | given))
         cfg = replace(cfg, precision=choose_precision(cfg.precision, device), full=adapter is None)
         self.source = models.fetch(cfg, self.world)
-        warn_of_surprises(Path(model), self.source)
+        check_checkpoint(Path(model), self.source, cfg, base)
 
         saved = layout.saved_with(Path(model), self.source) if adapter else None
         self.spec = layout.choose(self.source, saved, cfg.max_length, cfg)
-        if not adapter and not layout.describes_embedder(self.source.folder):
-            log.warn(f"nothing says that {model} was trained to embed; it is read with {self.spec.summary()}")
+        if not saved and not layout.describes_embedder(self.source.folder):
+            problem = (
+                f"nothing says that {model} was trained to embed, so its pooling is a guess"
+            )
+            mismatch(problem, "name an embedder, or save this one with sentence-transformers", cfg.allow_mismatch)
         self.width = self.spec.width
         self.encoder = TextEncoder(self.source, self.spec, Packer(self.source.config, cfg.fast, device, self.world))
         adapted = lora.attach(self._load_base(cfg), cfg, adapter).requires_grad_(False)

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from engine import log
 from engine.checkpoint import store
 from engine.config.model import read_peft_config
 from engine.distributed import World
@@ -49,13 +48,11 @@ def starting_adapter_of(
     """Collective. The adapter that a run builds its model from, or None where it makes a new one.
 
     A new run starts from `init_from`. One that resumes takes the adapter of its `newest` checkpoint, and so keeps
-    its targets whatever has become of `init_from` or of the defaults. With the base model as `source`, a new run is
-    warned if `init_from` was trained on another.
+    its targets whatever has become of `init_from` or of the defaults. `source` is the run's base model, which
+    `Checkpoints` has already checked against that of `init_from`.
     """
 
     def read() -> Adapter | None:
-        if init_from and source and not newest and (change := base_change(init_from, source)):
-            log.warn(f"{change}: name the right one with --model")
         if init_from:
             return read_adapter(newest or Path(init_from))
         if newest and (newest / _CONFIG).is_file() and not read_peft_config(newest).is_prompt_learning:

@@ -7,7 +7,8 @@ from typing import NamedTuple, cast
 
 from engine import files, log, models
 from engine.checkpoint import store
-from engine.config import DTYPES
+from engine.checkpoint.identity import mismatch
+from engine.config import DTYPES, Model
 from engine.errors import UserError
 from engine.models import card, lora, on_disk
 
@@ -81,36 +82,29 @@ def export(
     checkpoint: Path,
     out: Path,
     precision: str = "fp32",
-    any_base: bool = False,
     additions: Sequence[Callable[[Path], str]] = (),
 ) -> None:
     """Write the merged model to the new or empty folder `out`, whole or not at all.
 
-    With `any_base`, the base model may be another than the adapter was trained on. Each of `additions` is given the
-    folder once the model in it has been checked, may write more files, and returns a section for the card.
+    Each of `additions` is given the folder with the model in it, may write more files, and returns a section for the
+    card. The model is checked after them, as it is shipped.
     """
     with torch.no_grad(), files.replacing(out, folder=True) as stage:
         job = make_job()
-        change = lora.base_change(checkpoint, job.source)
-        if change and not any_base:
-            raise UserError(f"{change}: name the right one with --base, or this one to merge into it all the same")
         was_quantized = models.is_quantized(job.model)
-
         job.source.copy_tokenizer(stage)
         _save(job, stage, DTYPES[precision], on_disk.is_needed(job.source) and not was_quantized)
-        comparison = _compare(job.outputs(stage), job.expected, precision, was_quantized)
-
         beside = store.trained_beside(checkpoint)
-        warning = []
         if beside:
             _carry(beside, checkpoint, stage)
-            warning = [_not_applied(beside)]
-            comparison += " Neither side of that comparison applies what trained beside the model."
-        paragraphs = [*warning, job.usage, comparison, *(add(stage) for add in additions)]
-        _write_card(stage, checkpoint, job.source, paragraphs, with_metrics=not beside and not change)
+        sections = [add(stage) for add in additions]
+
+        comparison = _compare(job.outputs(stage), job.expected, precision, was_quantized)
+        if beside:
+            comparison += f" {_not_applied(beside)}"
+        is_as_evaluated = not beside and not lora.base_change(checkpoint, job.source)
+        _write_card(stage, checkpoint, job.source, [comparison, job.usage, *sections], with_metrics=is_as_evaluated)
     log.say(f"{comparison}\n{job.usage}")
-    for text in warning:
-        log.warn(text)
     log.say(f"the model is in {out}")
 
 
@@ -165,29 +159,21 @@ def _not_applied(beside: list[str]) -> str:
     )
 
 
-def beside_notice(folder: Path) -> str | None:
-    """A warning for whoever loads only the model of this checkpoint or export, if more than that was trained."""
-    beside = store.trained_beside(folder)
-    if not beside:
-        return None
-    return f"{_listing(beside)} trained beside the model of {folder} and are not applied: scores are not as evaluated"
+def check_checkpoint(folder: Path, source: models.Source, cfg: Model, base: str | None = None) -> None:
+    """Refuse a checkpoint or an export that on `source` would not give the results that were evaluated.
 
-
-def _untrained_notice(folder: Path) -> str | None:
-    is_ours = (folder / store.MANIFEST).exists()
-    if not is_ours or store.read_manifest(folder).get("step") != 0:
-        return None
-    return (
-        f"{folder} is from before its run's first update. It stays `best` while no evaluation beats the start; "
-        "`last` has the newest weights"
-    )
-
-
-def warn_of_surprises(folder: Path, source: models.Source) -> None:
-    """Tell whoever loads this checkpoint or export on the base `source` where it is not what they would expect."""
-    for notice in (lora.base_change(folder, source), beside_notice(folder), _untrained_notice(folder)):
-        if notice:
-            log.warn(notice)
+    `base` is the user's `--base`, which says that they mean this base model.
+    """
+    if change := lora.base_change(folder, source):
+        mismatch(change, "name the right one with --base", cfg.allow_mismatch or bool(base))
+    if beside := store.trained_beside(folder):
+        problem = f"{_listing(beside)} trained beside the model of {folder}, and only your own code can apply that"
+        mismatch(problem, "load it as its recipe does", cfg.allow_mismatch)
+    if (folder / store.MANIFEST).exists() and store.read_manifest(folder).get("step") == 0:
+        log.warn(
+            f"{folder} is from before its run's first update. It stays `best` while no evaluation beats the start; "
+            "`last` has the newest weights"
+        )
 
 
 def _write_card(

@@ -12,7 +12,7 @@ from engine.data import pictures as picture_files
 from engine.data.values import BadRow
 from engine.errors import UserError
 from engine.models import lora
-from engine.models.export import warn_of_surprises
+from engine.models.export import check_checkpoint
 from engine.packing import Packer
 from engine.rerank import entries, evaluation, scorers, templates
 from engine.rerank.groups import Group, Item
@@ -63,7 +63,7 @@ class Reranker:
         cfg = _Config(model=base_model, **(lora.base_settings(model, base) | given))
         cfg = replace(cfg, precision=choose_precision(cfg.precision, device), full=adapter is None)
         self.source = models.fetch(cfg, self.world)
-        warn_of_surprises(Path(model), self.source)
+        check_checkpoint(Path(model), self.source, cfg, base)
 
         saved = templates.saved_spec(Path(model)) if adapter else {}
         self.spec = templates.choose(cfg, self.source, saved, pictures=pictures, adapter=model if adapter else None)

@@ -53,7 +53,7 @@ def export(
 ) -> None:
     """Write the export to `out`, whole or not at all. `data` has candidates to check the ONNX graphs on.
 
-    `settings` are `base`, `trust_remote_code` and `allow_pickle`.
+    `settings` are `base`, `trust_remote_code`, `allow_pickle` and `allow_mismatch`.
     """
     files.check_replaceable(out, folder=True)  # before anything that takes a while
     trust_remote_code = bool(settings.get("trust_remote_code"))
@@ -88,4 +88,4 @@ def export(
         job = functools.partial(reranking.reranker, str(checkpoint), classifier, **settings)
     else:
         job = functools.partial(embedder if task == "embed" else chat_model, str(checkpoint), **settings)
-    merging.export(job, checkpoint, out, precision, any_base=bool(settings.get("base")), additions=additions)
+    merging.export(job, checkpoint, out, precision, additions=additions)

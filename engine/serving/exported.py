@@ -105,6 +105,11 @@ class Exported:
         return self.config["model_type"]
 
     @property
+    def dtype(self) -> str:
+        """That of the weights, in which the export was checked, as torch names it."""
+        return self.config.get("dtype") or "float32"
+
+    @property
     def query(self) -> str:
         """A reranker's query, as a server must be given it."""
         return (self.reranker.query_prefix if self.reranker else "") + QUERY

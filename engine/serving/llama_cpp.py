@@ -9,14 +9,15 @@ _PORT = 8080
 _RERANKERS = ("roberta", "xlm-roberta", "modernbert")
 _EMBEDDERS = (*_RERANKERS, "bert", "distilbert", "qwen3")
 _POOLING = {"cls": "cls", "mean": "mean", "lasttoken": "last"}
+_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}  # left to itself, the converter writes 16 bits
 _CHECKOUT = (
     "`$LLAMA_CPP` is a checkout of https://github.com/ggml-org/llama.cpp (tested: commit f5e6915c2), since packaged "
     "builds lack the converter. Install its Python requirements apart: they pin another torch and transformers."
 )
 
 
-def _convert(to: str = "model.gguf") -> str:
-    return f'python "$LLAMA_CPP/convert_hf_to_gguf.py" . --outfile {to}'
+def _convert(model: Exported, to: str = "model.gguf") -> str:
+    return f'python "$LLAMA_CPP/convert_hf_to_gguf.py" . --outtype {_TYPES[model.dtype]} --outfile {to}'
 
 
 def _serve(*options: str) -> str:
@@ -34,7 +35,7 @@ def instructions(model: Exported) -> Instructions:
         return _embedder(model, model.embedding)
     if model.reranker:
         return _reranker(model, model.reranker)
-    start = [_convert(), _serve("--jinja", *_stop_options(model))]
+    start = [_convert(model), _serve("--jinja", *_stop_options(model))]
     return Instructions(start, ask_chat_model(_PORT, model), _CHECKOUT)
 
 
@@ -55,7 +56,7 @@ def _embedder(model: Exported, embedding: Embedding) -> Instructions:
     serve = _serve(f"--embeddings --pooling {_POOLING[embedding.pooling()]}", _in_one_batch(embedding.max_length))
     ask = curl(_PORT, "/v1/embeddings", {"input": embedding.texts, "embd_normalize": 2 if embedding.normalises else -1})
     note = f"{_CHECKOUT} The server refuses a text of over {embedding.max_length} tokens. {embedding.note}"
-    return Instructions([_convert(), serve], ask, note.strip())
+    return Instructions([_convert(model), serve], ask, note.strip())
 
 
 def _reranker(model: Exported, spec: Spec) -> Instructions:
@@ -71,7 +72,7 @@ def _reranker(model: Exported, spec: Spec) -> Instructions:
         raise CannotServe("Some builds, such as 9222, would pool by the mean where this model reads the first token.")
     if model.family not in _RERANKERS or spec.template or spec.head:
         raise CannotServe("It reranks only with a classifier on RoBERTa, XLM-RoBERTa or ModernBERT, or with Qwen3.")
-    return Instructions([_convert(), serve], ask, f"{note} The scores are logits.")
+    return Instructions([_convert(model), serve], ask, f"{note} The scores are logits.")
 
 
 def _convert_with_our_template(model: Exported, spec: Spec) -> list[str]:
@@ -82,7 +83,7 @@ def _convert_with_our_template(model: Exported, spec: Spec) -> list[str]:
     (model.folder / TEMPLATE_FILE).write_text(files.to_json({"chat_template": templates}), encoding="utf-8")
     return [
         "# Qwen3-Reranker: the converter makes a reranker only where it finds these words in this README.",
-        _convert("fixed-prompt.gguf"),
+        _convert(model, "fixed-prompt.gguf"),
         'python "$LLAMA_CPP/gguf-py/gguf/scripts/gguf_new_metadata.py" fixed-prompt.gguf model.gguf \\\n'
         f"    --chat-template-config {TEMPLATE_FILE} --force",
     ]

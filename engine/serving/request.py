@@ -10,7 +10,7 @@ from engine.checkpoint import store
 from engine.config import POSITIVE, Options, Reading, choose_precision, flag
 from engine.data.index import Builder, Rows
 from engine.models import lora
-from engine.models.export import warn_of_surprises
+from engine.models.export import check_checkpoint
 
 import torch
 
@@ -36,11 +36,12 @@ class Request(Reading):
     image_root: str | None = None
     trust_remote_code: bool = False
     allow_pickle: bool = False
+    allow_mismatch: bool = False
 
     @property
     def loading(self) -> dict[str, Any]:
         """The flags that every way to load a model takes."""
-        names = ("precision", "micro_tokens", "trust_remote_code", "allow_pickle")
+        names = ("precision", "micro_tokens", "trust_remote_code", "allow_pickle", "allow_mismatch")
         return {name: getattr(self, name) for name in names}
 
 
@@ -69,7 +70,8 @@ class Opened:
         self.flags["precision"] = choose_precision(request.precision, device)
         self.budget = request.micro_tokens or _MICRO_TOKENS[device.type]
 
-        self.source = models.fetch(Options(**self.flags), self.world)
-        warn_of_surprises(self.folder, self.source)
+        cfg = Options(**self.flags)
+        self.source = models.fetch(cfg, self.world)
+        check_checkpoint(self.folder, self.source, cfg, request.base)
         is_ours = (self.folder / store.MANIFEST).exists()
         self.trained_with: dict[str, Any] = store.read_manifest(self.folder).get("settings", {}) if is_ours else {}

@@ -20,7 +20,7 @@ _TWO_BASES = {
 
 
 def instructions(model: Exported) -> Instructions:
-    """Adds to config.json the settings that this server reads under their older names."""
+    """Writes into config.json the settings that this server reads, under their older names."""
     if model.embedding:
         families: tuple[str, ...] = _EMBEDDERS
         model.embedding.pooling()
@@ -39,12 +39,16 @@ def instructions(model: Exported) -> Instructions:
 
     older = _older_settings(model.config)
     if older:
-        (model.folder / "config.json").write_text(files.to_json({**model.config, **older}), encoding="utf-8")
+        config = {**model.config, **older}
+        if model.family in _TWO_BASES:  # from 1.9.2 on it parses the key, and knows no entry for each kind of layer
+            del config["rope_parameters"]
+        (model.folder / "config.json").write_text(files.to_json(config), encoding="utf-8")
 
     if model.family in _ONLY_ON_A_GPU:
-        image = f"--gpus all {_IMAGE}:1.9"
+        image = f"--gpus all {_IMAGE}:1.9 --dtype float16"
+        note += " It has this family only in fp16."
     else:
-        image = f"{_IMAGE}:cpu-1.9"
+        image = f"{_IMAGE}:cpu-1.9 --dtype float32"  # on a GPU it would choose fp16
         note += " On a GPU, add `--gpus all` and take the image for that GPU, such as `1.9` for an A100."
         if (model.folder / onnx.GRAPH).exists():
             note += f" On a CPU it runs `{onnx.GRAPH}`."

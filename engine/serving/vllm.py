@@ -20,7 +20,9 @@ _ENCODERS = ("bert", "roberta", "xlm-roberta", "modernbert")
 
 def _serve(model: Exported, *options: str) -> list[str]:
     consent = ["--trust-remote-code"] if model.config.get("auto_map") else []
-    return [" \\\n    ".join([f"vllm serve . --host 127.0.0.1 --port {_PORT}", *options, *consent])]
+    # Left to itself, vLLM runs fp32 weights in 16 bits.
+    serve = f"vllm serve . --host 127.0.0.1 --port {_PORT} --dtype {model.dtype}"
+    return [" \\\n    ".join([serve, *options, *consent])]
 
 
 def instructions(model: Exported) -> Instructions:

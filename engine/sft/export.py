@@ -31,7 +31,7 @@ def language_model(checkpoint: str, base: str | None = None, **settings: Any) ->
     source = models.fetch(cfg, distributed.alone("cpu"))
     if not export.is_causal_lm(source):
         raise UserError(f"{checkpoint} is neither a reranker nor a causal LM: merge it with PEFT's merge_and_unload")
-    export.warn_of_surprises(Path(checkpoint), source)
+    export.check_checkpoint(Path(checkpoint), source, cfg, base)
     auto = AutoModelForCausalLM
     with on_disk.in_fp32(source, cfg.quantize) as readable:
         model = lora.attach(models.load(readable, cfg, auto), cfg, adapter).eval()
