@@ -18,6 +18,7 @@ from PIL import Image
 from released.stored_runs import STORED
 from transformers import AutoTokenizer
 
+CASES = rig.ROOT / "tests/cases/predict"
 CLASSES = ("cat", "dog", "fish")
 
 
@@ -117,6 +118,46 @@ def test_a_bad_row_stops_all_or_keeps_its_place(adapter, predict, refused, tmp_p
     assert (tmp_path / "out.jsonl").read_text() == good
     assert "is for the task chat" in refused(adapter("bert"), good, "--max-new-tokens", 3, file="rows.jsonl")
     assert "name it .jsonl" in refused(adapter("bert"), good, "--out", tmp_path / "out.csv", file="rows.jsonl")
+
+
+def test_a_bad_row_keeps_its_ids_and_lends_them_to_no_other(adapter, predict):
+    rows = [{"id": 1, "query": "", "document": "fish"}, "{broken", {"id": 3, "query": "a cat", "document": "fish"}]
+    text = "".join(f"{row if isinstance(row, str) else json.dumps(row)}\n" for row in [*rows, "{", rows[0]])
+    found = predict(adapter("bert"), text, "--skip-bad-rows", file="rows.jsonl")
+    assert [(line.get("id"), "error" in line) for line in found] == [
+        (1, True),
+        (None, True),
+        (3, False),
+        (None, True),
+        (1, True),
+    ]
+
+
+@pytest.fixture(scope="module")
+def embedder(model, tmp_path_factory):
+    from sentence_transformers import SentenceTransformer
+
+    folder = tmp_path_factory.mktemp("embedder")
+    SentenceTransformer(str(model("bert-bare")), device="cpu").save(str(folder), create_model_card=False)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("blank-row.csv", "vector error vector vector vector"),
+        ("error-one-column.xlsx", "vector error vector"),
+        ("error-with-id.xlsx", "vector error vector"),
+    ],
+)
+def test_a_table_gives_a_line_for_each_row_or_is_refused(name, keys, embedder, predict, refused):
+    assert "--skip-bad-rows" in refused(embedder, CASES / name)
+    found = predict(embedder, CASES / name, "--skip-bad-rows")
+    assert [list(line)[-1] for line in found] == keys.split()
+
+
+def test_every_file_of_a_folder_is_answered(embedder, predict):
+    assert len(predict(embedder, CASES / "topics")) == 4
 
 
 def test_the_data_is_not_left_in_the_cache(adapter, predict, tmp_path, monkeypatch):
@@ -233,7 +274,7 @@ def test_every_chat_format_asks_its_question(kind, model, adapter, predict):
     ]
     stock = tiny.stock(model(kind), adapter(kind))
     tokenizer = AutoTokenizer.from_pretrained(model(kind))
-    found = predict(adapter(kind), [row for row, _ in asked], "--max-new-tokens", 5)
+    found = predict(adapter(kind), [row for row, _ in asked], "--max-new-tokens", 5, "--accept", "no-template")
     assert found == [stock_answer(stock, tokenizer, prompt, 5) for _, prompt in asked]
     assert len({line["answer"] for line in found}) > 3
 
@@ -247,12 +288,14 @@ def test_an_answer_stops_at_its_end_and_at_the_models_last_position(model, predi
     stock.generation_config.update(eos_token_id=[4, third], do_sample=True, repetition_penalty=5.0)
     stock.generation_config.save_pretrained(folder)
 
-    found = predict(folder, [{"prompt": prompt} for prompt in prompts], "--max-new-tokens", 8)
+    assert "--columns question=FIELD, or give --accept no-template" in refused(folder, [{"prompt": "a cat"}])
+    as_text = ("--accept", "no-template")
+    found = predict(folder, [{"prompt": prompt} for prompt in prompts], "--max-new-tokens", 8, *as_text)
     plain = tiny.stock(model("llama"))
     rooms = (8, 8, 3)
     assert found == [stock_answer(plain, tokenizer, *own, (4, third)) for own in zip(prompts, rooms, strict=True)]
     assert found[0]["finished"]
-    assert "no room for an answer" in refused(folder, [{"prompt": "cat" + " cat" * 300}])
+    assert "no room for an answer" in refused(folder, [{"prompt": "cat" + " cat" * 300}], *as_text)
     assert "no user's turn" in refused(folder, [{"messages": assistant("a cat")}])
 
 
@@ -300,14 +343,13 @@ def test_checkpoints_of_the_embedding_and_preference_recipes(model, rows, predic
     assert found == [stock_answer(stock, tokenizer, pair["prompt"], 4) for pair in pairs]
 
 
-def test_special_tokens_in_a_prompt_are_text_unless_told_otherwise(model, predict, capsys):
+def test_special_tokens_in_a_prompt_are_read_as_the_user_says(model, predict, refused):
     rendered = "<|im_start|>user\na cat<|im_end|>"
     expected = stock_answer(tiny.stock(model("llama")), AutoTokenizer.from_pretrained(model("llama")), rendered, 5)
     asked = (model("llama"), [{"prompt": rendered}], "--max-new-tokens", 5)
     assert predict(*asked, "--parse-special-tokens") == [expected]
-    assert "--parse-special-tokens" not in capsys.readouterr().out
-    assert predict(*asked) != [expected]
-    assert "--parse-special-tokens" in capsys.readouterr().out
+    assert "--parse-special-tokens" in refused(*asked)
+    assert predict(*asked, "--accept", "special-tokens") != [expected]
 
 
 def test_a_score_that_is_not_finite_writes_nothing(model, refused, tmp_path):

@@ -228,6 +228,7 @@ def test_text_embeddings_inference_gets_gemmas_rotary_bases_flat_and_transformer
         "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
     }
     base = families.save("gemma3_text", tmp_path / "base", rope_parameters=rope)
+    (base / "chat_template.jinja").unlink()
     out = export(embedder(base, tmp_path / "checkpoint"), tmp_path / "out")
     config = json.loads((out / "config.json").read_text())
     assert "rope_parameters" not in config

@@ -54,9 +54,7 @@ class Embedder:
         saved = layout.saved_with(Path(model), self.source) if adapter else None
         self.spec = layout.choose(self.source, saved, cfg.max_length, cfg)
         if not saved and not layout.describes_embedder(self.source.folder):
-            problem = (
-                f"nothing says that {model} was trained to embed, so its pooling is a guess"
-            )
+            problem = f"nothing says that {model} was trained to embed, so its pooling is a guess"
             mismatch(problem, "name an embedder, or save this one with sentence-transformers", cfg.allow_mismatch)
         self.width = self.spec.width
         self.encoder = TextEncoder(self.source, self.spec, Packer(self.source.config, cfg.fast, device, self.world))

@@ -6,6 +6,7 @@ from typing import Any
 
 from engine import log, models
 from engine.config import Options
+from engine.data.doubts import Doubt
 from engine.data.index import Builder, Rows, encode
 from engine.data.values import BadRow
 from engine.errors import UserError
@@ -54,20 +55,29 @@ class Answers:
         """The prompt's token ids."""
         question = questions.question(record, self.chat)
         builder.recognised(place.rpartition(":")[0], question.format)
-        if not question.is_conversation and self.chat.templates:
-            builder.warn(
-                place,
-                "the text is continued as it stands, as in training. "
-                "To ask it through the chat template, give --columns question=FIELD",
-            )
-        if special := self.chat.spelt_tokens(record):
-            builder.warn(place, special)
+        if not question.is_conversation:
+            for doubt in self._doubts(record, question.text):
+                builder.doubt_file(place.rpartition(":")[0], doubt)
         encode(question.text)  # which refuses what is not valid text
         text, _ = self.chat.tokenizer.clip(question.text, self.positions)
         ids, _ = self.chat.tokenizer.markup(text)
         if len(ids) >= self.positions:
             raise BadRow(f"the prompt leaves no room for an answer within the model's {self.positions:,} positions")
         return ids
+
+    def _doubts(self, record: Record, prompt: str) -> Iterator[Doubt]:
+        """About a prompt that is continued as plain text. What the run accepted in its own data is not asked again."""
+        accepted = self.opened.trained_with.get("accept", ())
+        is_spelt = bool(self.chat.spelt_tokens(record))
+        if is_spelt and "special-tokens" not in accepted:
+            problem = "a prompt holds a special token, which is taken as its spelling"
+            yield Doubt("special-tokens", problem, "if it is already rendered, give --parse-special-tokens")
+        added = self.chat.tokenizer.stock.added_tokens_decoder.values()
+        is_rendered = is_spelt or any(token.special and token.content in prompt for token in added)
+        is_as_in_training = isinstance(record, dict) and not {"completion", "chosen"}.isdisjoint(record)
+        if self.chat.templates and not (is_rendered or is_as_in_training or "no-template" in accepted):
+            problem = "this is a chat model, and a prompt is continued as plain text, with no template"
+            yield Doubt("no-template", problem, "to ask it as a question give --columns question=FIELD")
 
     def _load(self) -> PreTrainedModel:
         """The model with its adapter in place. Of its own settings for generation it keeps only where to stop."""

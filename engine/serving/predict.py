@@ -22,12 +22,13 @@ _SUFFIXES = ("", ".jsonl", ".ndjson", ".json", ".txt")
 
 
 class _Reader:
-    """Fills an index with one row for each record: its `ids` and its `input`, or else its `error`."""
+    """Fills an index with one row for each record: its `ids`, and its `input` or else its `error`."""
 
     def __init__(self, builder: Builder, predictor: Predictor) -> None:
         self.builder = builder
         self.predictor = predictor
         self.skipped = 0
+        self.ids: dict[str, Any] = {}  # of the record that is being taken, which may turn out bad
 
     def read(self, sources: Sequence[str]) -> None:
         self.builder.prose = True
@@ -38,13 +39,17 @@ class _Reader:
     def _take(self, record: Record, place: str) -> None:
         self._keep_places()
         ids = {name: record[name] for name in _IDS if name in record} if isinstance(record, dict) else {}
+        index.encode(ids)  # which refuses what can't be written
+        self.ids = ids
         self.builder.add({"ids": ids, "input": self.predictor.read(record, place, self.builder)}, place)
+        self.ids = {}
 
     def _keep_places(self) -> None:
         """Add a row for each that has been skipped since the last call."""
         problems = self.builder.db.execute("SELECT problem FROM skipped WHERE rowid > ?", (self.skipped,)).fetchall()
         for (problem,) in problems:
-            self.builder.add({"error": problem}, "", _IS_BAD)
+            self.builder.add({"ids": self.ids, "error": problem}, "", _IS_BAD)
+            self.ids = {}
         self.skipped += len(problems)
 
 
@@ -89,7 +94,7 @@ def _finite(prediction: Prediction) -> Prediction:
 
 def _lines(inputs: Inputs, predictions: Iterator[Prediction]) -> Iterator[Prediction]:
     for row in inputs.rows:
-        yield row if "error" in row else row["ids"] | _finite(next(predictions))
+        yield row["ids"] | ({"error": row["error"]} if "error" in row else _finite(next(predictions)))
     next(predictions, None)  # so that the predictor ends, and says what it has cut
 
 
