@@ -23,7 +23,7 @@ from engine import distributed, models
 from engine.config import flags
 from engine.data import pictures
 from engine.packing import Packer
-from engine.rerank import export, templates
+from engine.rerank import roles, templates
 from engine.rerank.groups import Group, Item
 from engine.rerank.inputs import InputBuilder
 from engine.sft.encoder import tokenise
@@ -265,7 +265,7 @@ def reranking(cfg: Config, work: Ranking, scratch: Path) -> list[Row]:
     train = common.write_rows(scratch / "rows", rows)
     steps = peers.pairs_by_step(rows, work.queries)
     source, builder = describe(work.model)
-    chat_template = export.chat_template(builder.spec) if builder.spec.template else None
+    chat_template = roles.chat_template(builder.spec) if builder.spec.template else None
 
     argv = ("lora_rerank", "--model", work.model, "--train", train, "--batch-size", work.queries, "--loss", "bce")
     contenders = our_contenders(ours, *argv)

@@ -22,6 +22,7 @@ from engine.log import Metrics, tracking
 
 import deepspeed
 import psutil
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -48,6 +49,14 @@ def recipe(name):
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def released_recipe(commit, name):
+    """A recipe's text as a release had it."""
+    shown = subprocess.run(["git", "show", f"{commit}:recipes/{name}"], cwd=ROOT, capture_output=True, text=True)
+    if shown.returncode:
+        pytest.skip("this checkout has no history")
+    return shown.stdout
 
 
 def call(**options):

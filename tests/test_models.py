@@ -10,7 +10,7 @@ from unittest.mock import patch
 from engine import distributed, log, models
 from engine.config import Lora, Options
 from engine.errors import UserError
-from engine.models import lora
+from engine.models import adapters, lora
 from engine.packing import FAMILIES, Packer, Tokens, attention
 from engine.packing.transfer import to_device
 
@@ -56,8 +56,8 @@ def edited(folder, target, tensors=None, **config):
 
 
 def test_new_weights_are_the_releases_and_the_hosts_draws_go_on_as_before():
-    stored = rig.ROOT / "tests/released/stored"
-    first = lora.read_adapter(stored / "runs/yes-no/first")
+    stored = rig.ROOT / "tests/stored/format-1"
+    first = adapters.read_adapter(stored / "runs/yes-no/first")
     before = torch.get_rng_state(), random.getstate(), np.random.get_state()[1].copy()
     model = adapted(stored / "llama", lora_rank=first.config.r)
     load(stored / "bert", T.AutoModelForSequenceClassification, ["a", "b", "c"])
@@ -89,7 +89,7 @@ def test_a_head_that_only_the_models_own_code_knows_is_not_dropped(model, tmp_pa
 def test_an_adapter_that_leaves_part_of_the_head_random_is_refused(model, adapter):
     base, cfg = load(model("bert-bare"), T.AutoModelForSequenceClassification, ["relevant"])
     with pytest.raises(UserError, match="neither the adapter nor its base model holds bert.pooler.dense"):
-        lora.attach(base, cfg, lora.read_adapter(adapter("bert")))
+        lora.attach(base, cfg, adapters.read_adapter(adapter("bert")))
 
 
 @pytest.mark.parametrize(
@@ -204,7 +204,7 @@ def test_nf4_layers_take_under_three_tenths_of_their_bf16_bytes_and_are_not_fuse
 
 def test_on_the_same_batch_int8_gives_stock_pefts_loss(model, adapter):
     ids = torch.arange(20, 60).view(2, -1)
-    ours = lora.attach(*load(model("llama"), quantize="int8"), lora.read_adapter(adapter("llama")))
+    ours = lora.attach(*load(model("llama"), quantize="int8"), adapters.read_adapter(adapter("llama")))
     bits = T.BitsAndBytesConfig(load_in_8bit=True)
     stock = T.AutoModelForCausalLM.from_pretrained(model("llama"), quantization_config=bits)
     stock = peft.PeftModel.from_pretrained(stock, adapter("llama"))

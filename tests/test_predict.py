@@ -15,7 +15,7 @@ import rig
 import tiny
 import torch
 from PIL import Image
-from released.stored_runs import STORED
+from stored.runs import FORMAT_1_FOLDER as STORED
 from transformers import AutoTokenizer
 
 CASES = rig.ROOT / "tests/cases/predict"

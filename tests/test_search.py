@@ -174,7 +174,7 @@ def test_our_recipe_edited_within_a_checkout_is_refused(ours, tmp_path):
 
 @pytest.mark.parametrize("name", ["lora_rerank.py", "lora_sft.py", "prompt_tune.py"])
 def test_the_first_releases_recipes_are_known_as_ours(name, ours, tmp_path):
-    released = (rig.ROOT / "tests/released/recipes" / name).read_text()
+    released = rig.released_recipe("5b01386", name)
     todays = ours.with_name(name)
     todays.write_text("today's")
     (tmp_path / "search.json").write_text(json.dumps({"trials": 5, "recipe's text": files.digest(released)}))

@@ -2,7 +2,6 @@
 
 import math
 
-from engine.checkpoint.run import minimised
 from engine.checkpoint.standing import Standing
 from engine.log import HigherIsBetter, LowerIsBetter
 
@@ -29,11 +28,6 @@ def test_a_stored_direction_holds_until_another_is_stated():
     stored = best_of([1, 3], "max")
     assert best_of([2], standing=stored).best["step"] == 2
     assert best_of([LowerIsBetter(5)], standing=stored).best["step"] == 4 and stored.former_best == [2]
-
-
-def test_the_released_run_minimises_the_usual_names():
-    assert all(minimised(f"dev/{name}") for name in ("nll", "PPL", "wer", "bpb", "val_loss"))
-    assert not any(minimised(f"dev/{name}") for name in ("answer_f1", "power", "AP"))
 
 
 @pytest.mark.parametrize(("metric", "step"), [(None, 1), ("y", 2)])

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from engine import files, log
-from engine.checkpoint import store
+from engine.checkpoint import store, upgrade
 from engine.errors import UserError
 
 CONFIG = "config.json"
@@ -56,7 +56,8 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def saved_settings(folder: Path) -> dict[str, Any]:
     """The settings of the run that would be resumed here. An attempt that saved nothing binds nobody."""
-    return read_config(folder) if checkpoints(folder) or (folder / "last").exists() else {}
+    saved = read_config(folder) if checkpoints(folder) or (folder / "last").exists() else {}
+    return upgrade.settings(saved) if saved else {}
 
 
 def start_of(folder: Path, started_from: str | None) -> Path | None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from engine import files, log
+from engine.checkpoint import upgrade
 from engine.errors import UserError
 
 from safetensors import SafetensorError, safe_open
@@ -128,7 +129,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
         raise Damaged(f"{path / MANIFEST} fails its checksum")
     if version > FORMAT:
         raise UserError(f"{path} has format {version}, and this release reads up to {FORMAT}: upgrade zeroloop")
-    return manifest
+    return upgrade.manifest(manifest, path)
 
 
 def verify(path: Path, pattern: str = "*") -> dict[str, Any]:
@@ -157,9 +158,8 @@ def open_tensors(path: Path, pattern: str) -> dict[str, safe_open]:
 
 def trained_beside(folder: Path) -> list[str]:
     """The tensors that trained outside a checkpoint's adapter or model, which PEFT and transformers don't load."""
-    if not (folder / MANIFEST).exists() or read_manifest(folder)["format"] > 1:
+    if not (folder / MANIFEST).exists() or not read_manifest(folder).get("beside_in_masters"):
         return list(open_tensors(folder, BESIDE))
-    # Format 1 has them only as masters.
     masters = [key for key in open_tensors(folder, OPTIMIZER_FILES) if key.startswith("master/")]
     names = [key.removeprefix("master/") for key in masters]
     if (folder / ADAPTER).exists():

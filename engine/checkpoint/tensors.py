@@ -15,7 +15,7 @@ from deepspeed import DeepSpeedEngine
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-_SINCE_FORMAT_2 = ("optimizer", "engine", "own")  # keys of the manifest, which in format 1 can only be notes
+_RESERVED = ("optimizer", "engine", "own", "sha256", "shadowed_notes", "beside_in_masters")  # keys of the manifest
 
 
 def _refuse_a_foreign_folder(path: Path) -> None:
@@ -33,7 +33,7 @@ def save(engine: DeepSpeedEngine, path: str | Path, **notes: object) -> None:
     packed = Packed()
     plain = {}
     for name, value in notes.items():
-        if own.holds_tensors(value) or name in (*_SINCE_FORMAT_2, "sha256"):
+        if own.holds_tensors(value) or name in _RESERVED:
             packed.add(name, value)
             continue
         plain[name] = value  # for people and programs that read the manifest
@@ -49,7 +49,7 @@ def read_own(path: Path, manifest: Mapping[str, Any]) -> Packed:
 
 
 def _check_optimizer(engine: DeepSpeedEngine, path: Path, manifest: Mapping[str, Any]) -> None:
-    saved = manifest.get("optimizer", {"kind": "Adam"})["kind"]
+    saved = manifest["optimizer"]["kind"]
     live = zero.optimizer_kind(engine)
     if saved != live:
         raise UserError(f"{path} holds the state of {saved}, not of {live}: start a new run from it with --init-from")
@@ -96,7 +96,7 @@ def load(engine: DeepSpeedEngine, path: str | Path, optimizer: bool = True, miss
     if missing_ok and not world.on_main(folder.exists):
         return {}
     manifest = world.on_main(lambda: store.verify(folder))
-    notes = {name: manifest.pop(name) for name in _SINCE_FORMAT_2 if name in manifest and manifest["format"] == 1}
+    notes = manifest.pop("shadowed_notes", {})
     handles: dict[str, safe_open] = {}
 
     def open_files() -> dict[str, list[int]]:

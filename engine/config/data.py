@@ -17,11 +17,9 @@ class Reading(Settings):
     accept: tuple[doubts.Kind, ...] = flag((), "Doubts about the data that are no reason to stop.", free=True)
     skip_bad_rows: bool = flag(False, "Count, list and leave out bad rows instead of stopping.", free=True)
     encoding: str = flag("utf-8", "Of text files that have no byte-order mark, such as cp1252.", free=True)
-    raw_values: bool = flag(
-        False, "Keep class numbers, -1, labels' case and Parquet's nulls as stored.", free=True, formerly=True
-    )
+    raw_values: bool = flag(False, "Keep class numbers, -1, labels' case and Parquet's nulls as stored.", free=True)
     datasets_folders: bool = flag(
-        False, "The datasets library chooses and reads a folder's files.", free=True, hidden=True, formerly=True
+        False, "The datasets library chooses and reads a folder's files.", free=True, hidden=True
     )
 
     def __post_init__(self) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from engine import distributed, schedule
-from engine.checkpoint import folder, store
+from engine.checkpoint import folder, store, upgrade
 from engine.config import ds_config
 from engine.config.command_line import given
 from engine.config.model import adapter_flags, refuse_beside_full
@@ -17,8 +17,6 @@ from engine.config.settings import dashed
 from engine.errors import UserError
 
 import pydantic
-
-__all__ = ["T", "given", "on_every_rank", "parse", "run"]
 
 T = TypeVar("T")
 _PLANNABLE = ("zero", "micro_tokens", "grad_checkpoint")
@@ -52,10 +50,7 @@ def _over(config: type[OptionsT], saved: Mapping[str, Any], chosen: Mapping[str,
     hints = typing.get_type_hints(config)
     names = {spec.name for spec in fields(config)} - {*dropped, *saved.get("planned", ())}
     kept = {name: _as_declared(hints[name], value) for name, value in saved.items() if name in names}
-    formerly = {
-        spec.name: spec.metadata["formerly"] for spec in fields(config) if saved and "formerly" in spec.metadata
-    }
-    cfg = _build(config, formerly | kept | dict(chosen))
+    cfg = _build(config, kept | dict(chosen))
     return replace(cfg, planned=tuple(name for name in _PLANNABLE if getattr(cfg, name) is None))
 
 
@@ -69,22 +64,13 @@ def _with_the_adapters_own(config: type[Options], chosen: dict[str, Any]) -> dic
 
 
 def _from_a_checkpoint(config: type[OptionsT], checkpoint: str, chosen: Mapping[str, Any]) -> OptionsT:
-    saved = _without_rivals(store.read_manifest(Path(checkpoint)).get("settings", {}), chosen)
+    stored = store.read_manifest(Path(checkpoint)).get("settings", {})
+    saved = _without_rivals(upgrade.for_a_new_run(stored), chosen)
     if saved.get("init_from"):  # a run that took its adapter's config from elsewhere hands it on through its checkpoint
         saved["init_from"] = checkpoint
     is_another_model = any(chosen.get(name, saved.get(name)) != saved.get(name) for name in ("model", "revision"))
     pins = ("commit", "revision") if is_another_model else ()
     return _over(config, saved, chosen, *_OF_ONE_JOB, *_OF_ONE_RUN, *pins)
-
-
-def _refuse_newer_flags(config: type[Options], saved: Mapping[str, Any], chosen: Mapping[str, Any], path: Path) -> None:
-    """A run that was stored before a flag existed was trained as that flag's default has it."""
-    groups = [group for group in config.__mro__[1:] if group.__module__.startswith("engine.")]
-    ours = {name for group in groups for name in vars(group).get("__annotations__", ())}  # not those of a user's recipe
-    for spec in fields(config):
-        is_new = spec.name in ours and spec.name not in saved and not spec.metadata.get("free")
-        if is_new and spec.name in chosen and chosen[spec.name] != spec.metadata.get("formerly", spec.default):
-            raise UserError(f"{path} holds a run that was trained without {dashed(spec.name)}: choose another --out")
 
 
 def _parse_training(config: type[OptionsT], typed: dict[str, Any]) -> OptionsT:
@@ -100,7 +86,6 @@ def _parse_training(config: type[OptionsT], typed: dict[str, Any]) -> OptionsT:
     path = run_path(cfg)
     saved = folder.saved_settings(path)
     if saved:
-        _refuse_newer_flags(config, saved, chosen, path)
         lengths = {name: value for name, value in chosen.items() if name == "epochs"}  # it may lengthen a finished run
         inherited = _without_rivals(saved, lengths) if saved.get("epochs") is None else saved
         return _over(config, inherited, chosen | {"out": str(path)}, *_OF_ONE_JOB)

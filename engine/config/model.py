@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from engine import log
 from engine.config.settings import POSITIVE, Settings, dashed, flag
 from engine.errors import UserError
 
@@ -26,15 +25,6 @@ class Model(Settings):
     allow_mismatch: bool = flag(
         False, "Use a model otherwise than it was trained: on another base, or without its head or pooling.", free=True
     )
-    began_unchecked: bool = flag(
-        False, "A release without today's checks began the run.", free=True, hidden=True, formerly=True
-    )
-
-    def refuse(self, problem: str) -> None:
-        """Refuse a model for a new run. One that was begun before the check existed must go on, so it is warned."""
-        if not self.began_unchecked:
-            raise UserError(problem)
-        log.warn_once(problem)
 
 
 @dataclass(frozen=True, kw_only=True)

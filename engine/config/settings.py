@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from engine.errors import UserError
@@ -29,17 +29,13 @@ def flag(
     free: bool | str = False,
     path: bool = False,
     hidden: bool = False,
-    formerly: object = MISSING,
 ) -> Any:
     """A setting with its help text. A `free` one may change when a run is resumed.
 
     So may a `path`: it is saved as an absolute one, and a fingerprint watches over what it holds. A `hidden` one is
-    saved with the run, and is not for the command line. `formerly` is what runs had that were stored before the flag
-    existed, where that is not its default.
+    saved with the run, and is not for the command line.
     """
     metadata: dict[str, object] = {"help": help, "rule": rule, "free": free or path, "path": path, "hidden": hidden}
-    if formerly is not MISSING:
-        metadata["formerly"] = formerly
     return field(default=default, metadata=metadata)
 
 

@@ -16,7 +16,7 @@ from engine.embed.options import Prompts
 from engine.embed.retrieval import Content, Hits, Index, Vectors
 from engine.embed.spec import Kind
 from engine.errors import UserError
-from engine.models import lora
+from engine.models import adapters, lora
 from engine.models.export import check_checkpoint
 from engine.packing import Packer
 
@@ -44,9 +44,9 @@ class Embedder:
         self._turn = threading.Lock()
         device = self.world.device
 
-        base_model, adapter = lora.base_and_adapter(model, base)
+        base_model, adapter = adapters.base_and_adapter(model, base)
         given = {name: value for name, value in settings.items() if value is not None}
-        cfg = _Config(model=base_model, **(lora.base_settings(model, base) | given))
+        cfg = _Config(model=base_model, **(adapters.base_settings(model, base) | given))
         cfg = replace(cfg, precision=choose_precision(cfg.precision, device), full=adapter is None)
         self.source = models.fetch(cfg, self.world)
         check_checkpoint(Path(model), self.source, cfg, base)

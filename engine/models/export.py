@@ -10,7 +10,7 @@ from engine.checkpoint import store
 from engine.checkpoint.identity import mismatch
 from engine.config import DTYPES, Model
 from engine.errors import UserError
-from engine.models import card, lora, on_disk
+from engine.models import adapters, card, lora, on_disk
 
 import peft
 import torch
@@ -102,7 +102,7 @@ def export(
         comparison = _compare(job.outputs(stage), job.expected, precision, was_quantized)
         if beside:
             comparison += f" {_not_applied(beside)}"
-        is_as_evaluated = not beside and not lora.base_change(checkpoint, job.source)
+        is_as_evaluated = not beside and not adapters.base_change(checkpoint, job.source)
         _write_card(stage, checkpoint, job.source, [comparison, job.usage, *sections], with_metrics=is_as_evaluated)
     log.say(f"{comparison}\n{job.usage}")
     log.say(f"the model is in {out}")
@@ -164,7 +164,7 @@ def check_checkpoint(folder: Path, source: models.Source, cfg: Model, base: str 
 
     `base` is the user's `--base`, which says that they mean this base model.
     """
-    if change := lora.base_change(folder, source):
+    if change := adapters.base_change(folder, source):
         mismatch(change, "name the right one with --base", cfg.allow_mismatch or bool(base))
     if beside := store.trained_beside(folder):
         problem = f"{_listing(beside)} trained beside the model of {folder}, and only your own code can apply that"

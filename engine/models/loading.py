@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from engine import log, zero
-from engine.config import DTYPES, Model, Options
+from engine.config import DTYPES, Options
 from engine.config.ds_config import deepspeed_config
 from engine.errors import UserError
 from engine.models import parts, quantize
@@ -81,7 +81,7 @@ def load(
         log.say_once(f"{type(model).__name__} does not use these weights of {source.name}: {_listing(unused)}")
     if new:
         log.say_once(f"these weights are not from {source.name}, and are random until trained: {_listing(new)}")
-    _check_vocabulary(model, source, cfg)
+    _check_vocabulary(model, source)
     return model
 
 
@@ -195,7 +195,7 @@ def _draw_weights(model: PreTrainedModel, names: list[str], seed: int) -> None:
                 parameter.fill_(1)
 
 
-def _check_vocabulary(model: PreTrainedModel, source: Source, cfg: Model) -> None:
+def _check_vocabulary(model: PreTrainedModel, source: Source) -> None:
     """Refuse a tokenizer that gives ids for which the embedding has no row."""
     embedding = model.get_input_embeddings()
     if not isinstance(embedding, nn.Embedding):
@@ -209,9 +209,8 @@ def _check_vocabulary(model: PreTrainedModel, source: Source, cfg: Model) -> Non
     written = {stock.eos_token_id, *stock("", "").input_ids}
     for token, number in sorted(beyond.items(), key=lambda entry: entry[1]):
         if number not in source.tokenizer.special or number in written or token in str(stock.chat_template):
-            cfg.refuse(
+            raise UserError(
                 f"the tokenizer of {source.name} has {len(stock):,} tokens and its embedding {rows:,} rows, so {token} "
                 "has none: use the model's own tokenizer, or call resize_token_embeddings and save the model again"
             )
-            return
     log.warn_once(f"{source.name} has no embedding for {', '.join(sorted(beyond)[:6])}: no template may use that")

@@ -8,14 +8,9 @@ from engine import log, state, zero
 from engine.config import Lora, Options
 from engine.errors import UserError
 from engine.models import quantize
-from engine.models.adapters import (
-    Adapter,
-    base_and_adapter,
-    base_change,
-    base_settings,
-    read_adapter,
-    starting_adapter_of,
-)
+from engine.models.adapters import Adapter
+from engine.models.adapters import base_and_adapter as base_and_adapter  # recipes take these two from here
+from engine.models.adapters import starting_adapter_of as starting_adapter_of
 from engine.models.fused import FusedLinear
 from engine.models.loading import partitioned, seeded
 from engine.models.parts import bypassed_layers, heads, is_expert, is_within, stacked_experts, towers, trains
@@ -26,22 +21,6 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
-
-__all__ = [
-    "Adapter",
-    "FusedLinear",
-    "attach",
-    "base_and_adapter",
-    "base_change",
-    "base_settings",
-    "dequantized",
-    "find_targets",
-    "inject",
-    "load_weights",
-    "read_adapter",
-    "starting_adapter_of",
-    "whole_modules",
-]
 
 
 def attach(

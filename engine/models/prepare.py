@@ -77,7 +77,7 @@ def _check_trainable(model: PreTrainedModel, cfg: Options) -> None:
     # transformers keeps these in fp32, but DeepSpeed casts a whole model.
     delicate = [name for name, _ in model.named_parameters() if matches(name, model._keep_in_fp32_modules or ())]
     if cfg.precision == "fp16" and delicate:
-        cfg.refuse(f"{type(model).__name__} overflows in fp16, at {delicate[0]}: use --precision bf16 or fp32")
+        raise UserError(f"{type(model).__name__} overflows in fp16, at {delicate[0]}: use --precision bf16 or fp32")
     for name in getattr(model, "new_modules", ()):
         if not parts.trains(model.get_submodule(name)):
             log.warn_once(f"{name} is not from the base model, and it is frozen")

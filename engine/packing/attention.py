@@ -7,7 +7,7 @@ small padded blocks (blocks.py) everywhere else.
 import functools
 
 from engine.packing import varlen as flash
-from engine.packing.blocks import Block, Blocks
+from engine.packing.blocks import Blocks
 
 import numpy as np
 import torch
@@ -49,28 +49,6 @@ class Layout:
     def padded(self) -> Blocks:
         """The sequences in padded blocks."""
         return Blocks(self.spans, self.tokens, self.causal, self.device)
-
-    # Released names of what `padded` holds.
-
-    @property
-    def blocks(self) -> list[Block]:
-        """The padded blocks."""
-        return self.padded.blocks
-
-    @property
-    def queries(self) -> Tensor:
-        """The place in the row of each query of the padded blocks."""
-        return self.padded.queries
-
-    @property
-    def keys(self) -> Tensor:
-        """The place in the row of each key of the padded blocks."""
-        return self.padded.keys
-
-    @property
-    def slots(self) -> Tensor:
-        """For each place in the row, which of the padded blocks' outputs is its own."""
-        return self.padded.slots
 
 
 def packed_attention(

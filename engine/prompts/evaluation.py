@@ -97,7 +97,7 @@ def evaluate(
     assert budget is not None, "config.resolve chooses it"
 
     def forward(batch: batches.MicroBatch[Encoded]) -> list[str]:
-        found = engine(**engine.module.collate(batch), predict=True).tolist()
+        found = engine(**engine.module.collate(batch)).tolist()
         if encoder.classes:
             return [encoder.classes[number] for number in found]
         return encoder.tokenizer.stock.batch_decode(found, skip_special_tokens=True)

@@ -7,7 +7,7 @@ from engine import checkpoint, files, models, state, zero
 from engine.checkpoint import store
 from engine.config import run_path
 from engine.errors import UserError
-from engine.models import lora
+from engine.models import adapters, lora
 from engine.patterns import matches
 from engine.prompts.options import Prompting, PromptTuning
 
@@ -72,7 +72,7 @@ class Prompt(nn.Module):
 
 
 def _read_prompt(folder: Path, tokens: int, width: int) -> Tensor:
-    config, tensors = lora.read_adapter(folder)
+    config, tensors = adapters.read_adapter(folder)
     if config.peft_type != "PROMPT_TUNING" or _PEFT_KEY not in tensors:
         raise UserError(f"{folder} is no prompt-tuning adapter")
     # For an encoder-decoder PEFT stores a second block of vectors, which it never reads.

@@ -45,18 +45,13 @@ class Prompted(nn.Module):
         real, labels, *moved = to_device([is_real, answers, *inputs.values()], self.device)
         return {"inputs": dict(zip(inputs, moved, strict=True)), "answers": labels, "real": real}
 
-    def forward(
-        self, inputs: dict[str, Tensor], answers: Tensor, real: Tensor, predict: bool = False, logits: bool = False
-    ) -> Tensor:
-        """The summed cross-entropy, unless something else is asked for.
+    def forward(self, inputs: dict[str, Tensor], answers: Tensor, real: Tensor, logits: bool = False) -> Tensor:
+        """Each example's predicted class number or generated ids.
 
-        `logits` gives [examples, the answer's tokens, choices], for a loss of one's own; a class is one token.
-        `predict` gives each example's class number or generated ids.
+        With `logits`, it gives [examples, the answer's tokens, choices] for the loss instead; a class is one token.
         """
         if logits:
             return self._logits(self._behind_the_prompt(inputs), answers)
-        if not predict:
-            return (self._losses(self._behind_the_prompt(inputs), answers) * real).sum()
         if self.encoder.classes:
             return self.class_logits(inputs).argmax(1)
         return self._generate(self._behind_the_prompt(inputs))

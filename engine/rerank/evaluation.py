@@ -164,11 +164,6 @@ class Metrics:
         self.ranked = False  # some query had several candidates
         self.varied = False  # and their scores differed
 
-    @property
-    def sums(self) -> dict[ir_measures.Measure, float]:
-        """Each measure's sum over the queries."""
-        return {measure: sum(self.each[name]) for name, measure in self.measures.items()}
-
     def add(self, group: Group, scores: Sequence[float]) -> None:
         """Count one query, given a score for each of its candidates."""
         if not all(map(math.isfinite, scores)):

@@ -25,8 +25,6 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-__all__ = ["changes_logits", "chat_template", "is_reranker", "reranker"]
-
 _QUERIES = ("how do bees make honey", "what is the capital of France?")
 _DOCUMENTS = ("Bees turn nectar into honey.", "Paris is the capital of France", "def add(a, b):\n    return a + b")
 # Settings by which some families cap or scale the logits of their output head, and not those of their classifier.

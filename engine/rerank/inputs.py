@@ -19,8 +19,6 @@ from engine.rerank.spec import Spec
 import numpy as np
 from torch import Tensor
 
-__all__ = ["PICTURES", "SPLIT", "InputBuilder", "Part", "Run"]
-
 # What a piece may need of all ranks: a pass through the vision tower, or a first pass over a group that was split.
 PICTURES = "pictures"
 SPLIT = "split"

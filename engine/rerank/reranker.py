@@ -11,7 +11,7 @@ from engine.config import Device, Model, Options, Settings, choose_precision
 from engine.data import pictures as picture_files
 from engine.data.values import BadRow
 from engine.errors import UserError
-from engine.models import lora
+from engine.models import adapters, lora
 from engine.models.export import check_checkpoint
 from engine.packing import Packer
 from engine.rerank import entries, evaluation, scorers, templates
@@ -58,9 +58,9 @@ class Reranker:
         self._turn = threading.Lock()
         device = self.world.device
 
-        base_model, adapter = lora.base_and_adapter(model, base)
+        base_model, adapter = adapters.base_and_adapter(model, base)
         given = {name: value for name, value in settings.items() if value is not None}
-        cfg = _Config(model=base_model, **(lora.base_settings(model, base) | given))
+        cfg = _Config(model=base_model, **(adapters.base_settings(model, base) | given))
         cfg = replace(cfg, precision=choose_precision(cfg.precision, device), full=adapter is None)
         self.source = models.fetch(cfg, self.world)
         check_checkpoint(Path(model), self.source, cfg, base)

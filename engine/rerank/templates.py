@@ -13,12 +13,10 @@ from engine.models import Source
 from engine.rerank import layouts, published, roles, vision
 from engine.rerank.layouts import Layout
 from engine.rerank.published import CONVENTIONS, Convention
-from engine.rerank.spec import FIELD, FILE, Prompt, Spec, saved_spec
+from engine.rerank.spec import FIELD, Prompt, Spec, saved_spec
 
 from transformers import PreTrainedConfig
 from transformers.models.auto import modeling_auto
-
-__all__ = ["FIELD", "FILE", "Scoring", "Spec", "choose", "has_classifier", "is_classifiers_adapter", "saved_spec"]
 
 _LONGEST_DEFAULT = 8192  # some rerankers state the 128k positions of their base model, and were trained on far fewer
 _CHAT_MODEL_LENGTH = 512

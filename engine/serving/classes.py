@@ -59,7 +59,7 @@ class Classes:
         arguments = model.collate(batch)
         classes = self.encoder.classes
         if not classes:
-            written = model(**arguments, predict=True).tolist()
+            written = model(**arguments).tolist()
             answers = self.encoder.tokenizer.stock.batch_decode(written, skip_special_tokens=True)
             return [{"answer": answer} for answer in answers]
         logits = model.class_logits(arguments["inputs"]).float().cpu()

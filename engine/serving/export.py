@@ -8,7 +8,7 @@ from typing import Any
 from engine import files, log
 from engine.embed.export import embedder
 from engine.errors import UserError
-from engine.models import card, lora
+from engine.models import adapters, card
 from engine.models import export as merging
 from engine.rerank import export as reranking
 from engine.serving import exported, llama_cpp, onnx, tei, trials, vllm
@@ -80,7 +80,7 @@ def export(
             trial = trials.of_embedder(checkpoint, candidates, **settings)
         else:
             trial = trials.of_reranker(checkpoint, candidates, classifier, **settings)
-        is_rounded = precision != "fp32" or "quantize" in lora.base_settings(checkpoint)
+        is_rounded = precision != "fp32" or "quantize" in adapters.base_settings(checkpoint)
         additions.append(lambda folder: onnx.write(folder, trial, is_rounded, trust_remote_code))
     additions.append(lambda folder: _serving(folder, trust_remote_code))
 

@@ -9,7 +9,7 @@ from engine import distributed, models
 from engine.checkpoint import store
 from engine.config import POSITIVE, Options, Reading, choose_precision, flag
 from engine.data.index import Builder, Rows
-from engine.models import lora
+from engine.models import adapters
 from engine.models.export import check_checkpoint
 
 import torch
@@ -64,8 +64,8 @@ class Opened:
         self.folder = Path(request.checkpoint)
         self.world = distributed.alone("cuda" if torch.cuda.is_available() else "cpu")
         device = self.world.device
-        base_model, self.adapter = lora.base_and_adapter(request.checkpoint, request.base)
-        self.flags = lora.base_settings(request.checkpoint, request.base) | request.loading
+        base_model, self.adapter = adapters.base_and_adapter(request.checkpoint, request.base)
+        self.flags = adapters.base_settings(request.checkpoint, request.base) | request.loading
         self.flags |= {"model": base_model, "full": self.adapter is None, "fast": False}
         self.flags["precision"] = choose_precision(request.precision, device)
         self.budget = request.micro_tokens or _MICRO_TOKENS[device.type]

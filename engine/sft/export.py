@@ -7,7 +7,7 @@ from typing import Any
 from engine import distributed, models
 from engine.config import Options
 from engine.errors import UserError
-from engine.models import export, lora, on_disk
+from engine.models import adapters, export, lora, on_disk
 from engine.models.text import Tokenizer
 from engine.sft.format import ChatFormat
 from engine.sft.options import Chat
@@ -21,12 +21,12 @@ from transformers.utils import CHAT_TEMPLATE_DIR, CHAT_TEMPLATE_FILE
 
 def language_model(checkpoint: str, base: str | None = None, **settings: Any) -> export.Job:
     """The export of a causal LM. `settings` are flags of loading, such as `trust_remote_code`."""
-    base_model, adapter = lora.base_and_adapter(checkpoint, base)
+    base_model, adapter = adapters.base_and_adapter(checkpoint, base)
     if adapter and adapter.config.is_prompt_learning:
         raise UserError(
             "a prompt can't be merged into weights: load the checkpoint itself with PeftModel.from_pretrained"
         )
-    settings = lora.base_settings(checkpoint, base) | settings
+    settings = adapters.base_settings(checkpoint, base) | settings
     cfg = Options(model=base_model, precision="fp32", full=adapter is None, fast=False, **settings)
     source = models.fetch(cfg, distributed.alone("cpu"))
     if not export.is_causal_lm(source):

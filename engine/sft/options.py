@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from engine.checkpoint import folder
 from engine.config import Settings, flag
@@ -27,24 +27,13 @@ class Chat(Settings):
         None, "The date that the template is told. None: the run's first day.", (_is_date, "a date such as 2026-03-31")
     )
     parse_special_tokens: bool = flag(False, "Read <|im_start|> and its kin in the data as tokens, and not as text.")
-    train_turn_ends: bool = flag(
-        True, "Train the rows of an end-of-turn token that is new to the model.", formerly=False
-    )
-    chat_rules: Literal["current", "0.1"] = flag(
-        "current", "A run that zeroloop 0.1 began keeps its rules.", hidden=True
-    )
+    train_turn_ends: bool = flag(True, "Train the rows of an end-of-turn token that is new to the model.")
 
 
 ChatT = TypeVar("ChatT", bound=Chat)
-DAY_OF_0_1 = "2025-01-01"
 
 
 def as_begun(settings: ChatT, run: Path, world: World) -> ChatT:
-    """Collective. The settings with the day and the rules under which the run in this folder began, or begins now."""
-    saved = world.on_main(lambda: folder.saved_settings(run))
-    if not saved:
-        today = world.on_main(lambda: date.today().isoformat())
-        return replace(settings, day=settings.day or today, chat_rules="current")
-    return replace(
-        settings, day=settings.day or saved.get("day", DAY_OF_0_1), chat_rules=saved.get("chat_rules", "0.1")
-    )
+    """Collective. The settings with the day on which the run in this folder began, or begins now."""
+    first_day = world.on_main(lambda: folder.saved_settings(run).get("day") or date.today().isoformat())
+    return replace(settings, day=settings.day or first_day)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from engine import files, log
+from engine import files
 from engine.config import Options, Reading
 from engine.data import index, sets, stdlib
 from engine.data.index import Rows
@@ -17,7 +17,6 @@ from engine.sft.format import ChatFormat
 from engine.sft.messages import Record
 from engine.sft.options import Chat
 from engine.sft.rows import NAMES, Converted
-from engine.sft.rules_0_1 import FormatOf01
 
 # From a record of one's own to one in any format that we know. It may raise BadRow.
 Reshape = Callable[[Record], Record]
@@ -30,9 +29,6 @@ class _Checked(NamedTuple):
 
 def chat_format(tokenizer: Tokenizer, settings: Chat, inherited: dict[str, str] | None = None) -> ChatFormat:
     """The format that the settings ask for. `inherited` is as for `ChatFormat`."""
-    if settings.chat_rules == "0.1":
-        log.say("this run keeps the chat rules of zeroloop 0.1; a run in another --out gets the current ones")
-        return FormatOf01(tokenizer, settings)
     return ChatFormat(tokenizer, settings, inherited)
 
 

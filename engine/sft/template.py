@@ -80,10 +80,6 @@ class Template:
         """What renders messages with these variables, such as `tools`. It raises BadRow where the template refuses."""
         return functools.partial(self._render, self._dialect, variables)
 
-    def as_given(self, variables: Mapping[str, Any]) -> Render:
-        """Like `bound`, but the messages are not put into the form that the template takes."""
-        return functools.partial(self._render, _Dialect(), variables)
-
     def close(self, answer: str, message: Message) -> str:
         """The rendered end of a conversation, made to end where the model should stop."""
         ending = self._ending

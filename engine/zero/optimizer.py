@@ -158,10 +158,9 @@ def counters(engine: DeepSpeedEngine) -> dict[str, Any]:
 
 
 def set_counters(engine: DeepSpeedEngine, saved: Mapping[str, Any]) -> None:
-    """Restore what `counters` gave. Where it has only `adam_step`, as in format 1, the optimizer is Adam."""
+    """Restore what `counters` gave."""
     inner = inner_optimizer(engine)
-    adams = {"step": [saved["adam_step"]]} if saved["adam_step"] else {}
-    by_name = saved["optimizer"]["counters"] if "optimizer" in saved else {"": adams}
+    by_name = saved["optimizer"]["counters"]
     for master in masters(engine):
         settings = inner.param_groups[master.group]
         for key, value in by_name.get(master.members[0].name, by_name[""]).items():
@@ -174,5 +173,5 @@ def set_counters(engine: DeepSpeedEngine, saved: Mapping[str, Any]) -> None:
     if engine.fp16_enabled():
         vars(engine.optimizer.loss_scaler).update(saved["loss_scaler"])
     engine.skips_in_a_row = saved.get("skips_in_a_row", 0)
-    for name, count in saved.get("engine", {}).items():
+    for name, count in saved["engine"].items():
         setattr(engine, name, count)
