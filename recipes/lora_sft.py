@@ -4,7 +4,7 @@ With no flags it teaches SmolLM2-135M to write the docstrings of Python's standa
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -139,9 +139,10 @@ def main(cfg: Config) -> Path:
     source = models.fetch(cfg, world)
     cfg = as_begun(cfg, run_path(cfg), world)  # a resumed run keeps the day on which it began
     chat = reading.chat_format(source.tokenizer, cfg, inherited_templates(cfg, world))
+    cfg = replace(cfg, max_length=source.max_length(cfg.max_length, MAX_LENGTH))  # rows are checked against it
     train_rows, dev_rows = reading.load(cfg, world, chat)
     packer = Packer(source.config, cfg.fast, world.device, world)
-    cfg = resolve(cfg, source, world, max_length=MAX_LENGTH, cpu_tokens=prefixes.cpu_tokens(chat, packer, train_rows))
+    cfg = resolve(cfg, source, world, cpu_tokens=prefixes.cpu_tokens(chat, packer, train_rows))
     encoder = Encoder(chat, packer, cfg.max_length, cfg.micro_tokens)
     encoder.require_targets(train_rows)
     data = Data(train_rows, dev_rows, encoder)

@@ -157,6 +157,7 @@ def main(cfg: Config) -> Path:
     default_lr, own_rates = rates(cfg, source)
     cfg = resolve(cfg, source, world, default_lr)
     encoder = tables.Encoder(source, data.train.facts["classes"], cfg)
+    encoder.require_writable(data.train)
     if cfg.dry_run:
         encoder.show(data.train[0])
         return run_path(cfg)

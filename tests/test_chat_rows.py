@@ -125,10 +125,11 @@ def test_an_input_of_zero_is_in_the_prompt():
     assert read("zero.jsonl")[0]["messages"][0]["content"] == "Add one.\n\n0"
 
 
-def test_rendered_text_gets_a_warning_and_a_flag(capsys):
-    (row, _) = read("already-rendered.jsonl")
-    said = capsys.readouterr().out
-    assert "holds <|im_start|>" in said and "--parse-special-tokens" in said
+def test_rendered_text_is_refused_without_its_flag(capsys):
+    with pytest.raises(UserError, match=r"holds <\|im_start\|>.*--parse-special-tokens"):
+        read("already-rendered.jsonl")
+    (row, _) = read("already-rendered.jsonl", accept=("special-tokens",))
+    assert "warning" in capsys.readouterr().out
 
     chat = chats.chat(parse_special_tokens=True)
     read("already-rendered.jsonl", chat=chat)
@@ -223,15 +224,18 @@ def test_plain_markers(tmp_path):
     assert taught({"messages": MESSAGES}, tmp_path / "ended") == ["a cat\n\n</s>", "a dog\n\n</s>"]
     assert taught({"messages": MESSAGES}, tmp_path / "endless") == ["a cat", "a dog"]
     chat = chats.chat(tmp_path / "endless")
-    assert "may not learn to stop" in chat.check(chat.convert({"question": "a", "answer": "b"}).rows[0])[0]
+    assert "may not learn to stop" in chat.check(chat.convert({"question": "a", "answer": "b"}).rows[0])[0].problem
 
 
 def test_text_files_and_what_a_format_or_a_template_loses(tmp_path, capsys):
     (tmp_path / "a.txt").write_text("When it rains, cats sleep.\n\n\tSo do dogs\n")
     assert [row["completion"] for row in read(tmp_path / "a.txt")] == ["When it rains, cats sleep.", "\tSo do dogs"]
-    (tmp_path / "b.txt").write_text("prompt\tcompletion\na\tb\n")
-    assert read(tmp_path / "b.txt") == [{"prompt": "a", "completion": "b"}]
-    read(tiny.write(tmp_path / "rows", [{"question": "a", "answer": "b", "text": "c", "tools": [{"a": 1}]}]))
+    (tmp_path / "b.txt").write_text("prompt\tcompletion\na\t b\n")
+    assert read(tmp_path / "b.txt") == [{"prompt": "a", "completion": " b"}]
+    path = tiny.write(tmp_path / "rows", [{"question": "a", "answer": "b", "text": "c", "tools": [{"a": 1}]}])
+    with pytest.raises(UserError, match="leaves out tools.*--accept template"):
+        read(path)
+    read(path, accept=("template",))
     said = capsys.readouterr().out
     assert "not read: text" in said and "the chat template leaves out tools" in said
     (tmp_path / "picky").write_text("{{ raise_exception('no') if messages[0].content == 'x' }}" + tiny.CHAT)

@@ -49,15 +49,19 @@ def test_gradients_are_the_mean_over_the_mega_batchs_tokens(model, adapter, tmp_
         for k, z, full in cases
     ]
     long = tiny.write(tmp_path / "long", [*rows, {"prompt": "cat " * 99, "completion": "dog"}])
-    *outcomes, cut, nothing = rig.launch(
-        2, *many, *(many[0] | {"train": long, "max_length": n, "out": tmp_path / f"{n}"} for n in (80, 2)), ok=False
+    *outcomes, cut, refused = rig.launch(
+        2,
+        *many,
+        many[0] | {"train": long, "max_length": 80, "accept": ["long-prompts"], "out": tmp_path / "accepted"},
+        many[0] | {"train": long, "max_length": 80, "out": tmp_path / "refused"},
+        ok=False,
     )
     for case, outcome in zip([*many, many[0]], [*outcomes, cut], strict=True):
         stock = reference.trainable(case["model"], case.get("init_from"))
         expected = reference.chat_loss(stock, AutoTokenizer.from_pretrained(case["model"]), rows)
         rig.assert_close(rig.gradients(outcome.out), reference.gradients(stock, expected), 1e-5, case)
         assert rig.history(outcome.out)[0]["loss"] == pytest.approx(expected.item(), rel=1e-5)
-    assert "1 rows cut to nothing" in cut.output and "every row is cut to nothing" in nothing.error
+    assert "1 rows cut to nothing" in cut.output and "leaves no room for an answer in 80 tokens" in refused.error
 
 
 def turn_by_turn(model, tokenizer, conversations, weight=lambda row, turn, text: 1.0):

@@ -200,4 +200,4 @@ def test_a_thought_that_the_template_cuts_out_is_refused_and_a_missing_one_is_po
     with pytest.raises(BadRow, match="drops a part of message 2"):
         chats.lessons(chat, {"messages": [user("Twice 7?"), assistant("<think>\nSeven and seven.\n</think>\n\n14")]})
     (row,) = chat.convert({"messages": [user("Twice 7?"), assistant("14")]}).rows
-    assert "prompt ends with '<think>\\n'" in chat.check(row)[0]
+    assert "prompt ends with '<think>\\n'" in chat.check(row)[0].problem

@@ -13,6 +13,7 @@ from engine.errors import UserError
 
 # `label_text` and `label_name` only spell out a label, and a `labeler` is a person.
 _CHANGES_MEANING = re.compile(r"(?i)mask|weight|trainable|relevance|(?<![a-z])loss|label(?!l?er|_?text|_?name)")
+_CONTEXT = ("system", "history", "tools")  # without them, an answer follows another prompt
 _MAY_SPELL_MESSAGES = ("messages", "conversations", "chosen", "rejected")
 
 
@@ -122,7 +123,7 @@ class Unread(NamedTuple):
     path: str  # such as messages.mask
     name: str
     is_empty: bool
-    may_change_meaning: bool  # it is inside a message, or is named like a mask, a label or a weight
+    may_change_meaning: bool  # it is in a message or a chat's context, or is named like a mask, a label or a weight
 
 
 def unread(value: Any, prefix: str = "", in_message: bool = False) -> Iterator[Unread]:
@@ -136,5 +137,5 @@ def unread(value: Any, prefix: str = "", in_message: bool = False) -> Iterator[U
             if key in value.read:
                 yield from unread(part, f"{prefix}{key}.", in_message)
             elif key:
-                matters = in_message or bool(_CHANGES_MEANING.search(key))
+                matters = in_message or prefix + key in _CONTEXT or bool(_CHANGES_MEANING.search(key))
                 yield Unread(prefix + key, field_name(key), part in (None, "", [], {}), matters)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from engine import log
 from engine.batches import MicroBatch, Piece
 from engine.batches.sharing import Preamble, shared_prefix
+from engine.data.doubts import Doubt
 from engine.data.values import BadRow
 from engine.dpo.pairs import SIDES, Pair
 from engine.packing import Packer, Tokens
@@ -88,6 +89,13 @@ def _scored_from(lesson: Lesson, start: int) -> Lesson:
     return Lesson(Tokens(lesson.tokens.ids, read), _spelt_out(lesson)[read + 1], np.ones(len(read), np.float32))
 
 
+class Checked(NamedTuple):
+    """What is doubtful about a pair, and whether an answer is cut."""
+
+    doubts: list[Doubt]
+    is_cut: bool
+
+
 class PairEncoder:
     """Makes one piece of a pair, whatever the token budget: the loss needs both answers in one call."""
 
@@ -97,13 +105,11 @@ class PairEncoder:
         self.sides = Encoder(chat, packer, max_length)
         self.fingerprint = self.sides.fingerprint
 
-    def check(self, pair: Pair) -> list[str]:
-        """Raises BadRow if a pair can't be learned from as it is meant. Else it gives what to warn of."""
-        warnings = [warning for side in SIDES for warning in self.chat.check(pair[side])]
+    def check(self, pair: Pair) -> Checked:
+        """Raises BadRow if a pair can't be learned from as it is meant."""
+        doubts = [doubt for side in SIDES for doubt in self.chat.check(pair[side])]
         _, counts = self._lessons(pair)
-        if counts["rows cut"]:
-            warnings.append(f"an answer is cut at {self.sides.max_length} tokens, which --max-length sets")
-        return list(dict.fromkeys(warnings))
+        return Checked(list(dict.fromkeys(doubts)), bool(counts["rows cut"]))
 
     def cost(self, example: Example) -> float:
         """An estimate of the tokens, with the prompt counted once where it is computed once."""

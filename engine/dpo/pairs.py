@@ -1,4 +1,4 @@
-"""TRL's and LLaMA-Factory's preference formats, as one kind of row.
+"""TRL's, LLaMA-Factory's, ms-swift's and OpenAI's preference formats, as one kind of row.
 
 A pair has `chosen` and `rejected`, each a row of `engine.sft.rows` in which the answer alone is taught. It may have
 `weight`.
@@ -14,10 +14,13 @@ from engine.sft.rows import Row, alpaca_prompt, as_turns, conversation
 Pair = dict[str, Any]
 
 SIDES = ("chosen", "rejected")
+TEXTS = "text"  # the name of a format
+_OPENAI_SIDES = ("preferred_output", "non_preferred_output")
+_SWIFT_REJECTED = ("rejected_response", "rejected_messages")
 _PROMPTS = ("prompt", "messages", "conversations", "instruction", "question")
 _OF_CHATS = ("system", "history", "tools")
 # A table's first line is a header if it has one of these.
-NAMES = {*SIDES, *_PROMPTS, *_OF_CHATS, "input"}
+NAMES = {*SIDES, *_PROMPTS, *_OF_CHATS, "input", *_OPENAI_SIDES, *_SWIFT_REJECTED}
 
 Given = str | list[Any]  # a text, or turns as a file has them
 
@@ -36,7 +39,10 @@ def convert(record: Record | list[Any]) -> Converted:
     refuse_media(record)
     if first_given(record, "thinking", "reasoning_content") is not None:
         raise BadRow("can't tell which answer the row's reasoning is for: put it into that answer's message")
-    name, sides = _by_format(record, _answers(record))
+    if any(name in record for name in _SWIFT_REJECTED) and not any(side in record for side in SIDES):
+        name, sides = "ms-swift", _swift(record)
+    else:
+        name, sides = _by_format(record, _answers(record))
     if sides[0] == sides[1]:
         raise BadRow("chosen and rejected are the same answer")
 
@@ -60,8 +66,9 @@ def _given(value: object, what: str) -> Given:
 
 def _answers(record: Record) -> list[Given]:
     """The chosen answer and the rejected one."""
-    if any(side in record for side in SIDES):
-        return [_given(record.get(side), side) for side in SIDES]
+    for sides in (SIDES, _OPENAI_SIDES):
+        if any(side in record for side in sides):
+            return [_given(record.get(side), side) for side in sides]
     ranked = record.get("output")
     if "instruction" in record and isinstance(ranked, list) and len(ranked) == 2:  # LLaMA-Factory's earlier form
         return [_given(answer, side) for answer, side in zip(ranked, SIDES, strict=True)]
@@ -71,7 +78,22 @@ def _answers(record: Record) -> list[Given]:
     )
 
 
+def _swift(record: Record) -> list[Row]:
+    """The chosen answer ends `messages`. The rejected one follows its last user's turn, or is a whole conversation."""
+    turns = as_list(record.get("messages"), "messages")
+    if is_given(record.get("rejected_messages")):
+        return _parted_conversations(record, [turns, _given(record["rejected_messages"], "rejected_messages")])
+    roles = [to_messages([turn])[0]["role"] for turn in turns]
+    if "user" not in roles or roles[-1] == "user":
+        raise BadRow("beside rejected_response, messages must end with the chosen answer to a user's turn")
+    start = len(roles) - roles[::-1].index("user")
+    return _answered(record, turns[:start], [turns[start:], _given(record.get("rejected_response"), "rejected")])
+
+
 def _by_format(record: Record, answers: list[Given]) -> tuple[str, list[Row]]:
+    if _OPENAI_SIDES[0] in record and isinstance(request := record.get("input"), dict):
+        request.get("parallel_tool_calls")  # which only says how the answers were sampled
+        return "OpenAI", _answered(request, as_list(request.get("messages"), "input.messages"), answers)
     if any(map(_holds_its_prompt, answers)):
         return "messages, implied prompt", _parted_conversations(record, answers)
     if is_given(record.get("prompt")):  # as in TRL, it wins over other fields, which are then reported as not read
@@ -96,7 +118,7 @@ def _prompted(record: Record, answers: list[Given]) -> tuple[str, list[Row]]:
     for field in _OF_CHATS:
         if is_given(record.get(field)):
             raise BadRow(f"texts go through no chat template, so {field} would be lost: give --columns question=prompt")
-    return "text", [{"prompt": prompt, "completion": answer} for answer in answers]
+    return TEXTS, [{"prompt": prompt, "completion": answer} for answer in answers]
 
 
 def _holds_its_prompt(answer: Given) -> bool:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from engine.config import Options, Reading
 from engine.data import index, sets, stdlib
+from engine.data.doubts import Doubt
 from engine.data.index import Rows
 from engine.distributed import World
 from engine.dpo import embedded, pairs
@@ -15,7 +16,8 @@ from engine.sft import rows as sft_rows
 
 class _Checked(NamedTuple):
     converted: pairs.Converted
-    warnings: list[str]
+    doubts: list[Doubt]
+    is_cut: bool
 
 
 def read(
@@ -31,16 +33,22 @@ def read(
 
     def prepare(record: Any, place: str) -> _Checked:
         converted = pairs.convert(record)
-        return _Checked(converted, encoder.check(converted.pair))
+        doubts, is_cut = encoder.check(converted.pair)
+        if converted.format == pairs.TEXTS:
+            for side in pairs.SIDES:
+                doubts += encoder.chat.check_seam(converted.pair[side], "--columns question=prompt")
+        return _Checked(converted, list(dict.fromkeys(doubts)), is_cut)
 
     def fill(builder: index.Builder) -> None:
         def take(checked: _Checked, place: str) -> None:
             format, pair = checked.converted
+            for doubt in checked.doubts:
+                builder.doubt(place, doubt)
             builder.add(pair, place)
             builder.recognised(place.rpartition(":")[0], format)
             builder.facts["has conversations"] |= "messages" in pair["chosen"]
-            for warning in checked.warnings:
-                builder.warn(place, warning)
+            if checked.is_cut:
+                builder.warn(place, f"an answer is cut at {encoder.sides.max_length} tokens, which --max-length sets")
 
         builder.facts["has conversations"] = False
         for path in sources:

@@ -8,6 +8,7 @@ from engine import files, log
 from engine.batches import Piece
 from engine.config import Options, Reading
 from engine.data import index, sets, stdlib
+from engine.data.doubts import Doubt
 from engine.distributed import World
 from engine.errors import UserError
 from engine.models import Source
@@ -77,6 +78,7 @@ class Encoder:
         self.n_tokens = 0 if cfg.full else cfg.n_tokens
         assert cfg.max_length is not None, "the recipe has not resolved --max-length"
         self.max_length = cfg.max_length
+        self.accepts_unknown = "unknown-characters" in cfg.accept
         self.max_target = cfg.max_target_length
         self._check(source, has_label_words=bool(cfg.label_words))
         self.words = _label_words(classes, cfg.label_words)
@@ -97,6 +99,15 @@ class Encoder:
             raise UserError(f"--model {source.name} only classifies: --label-words needs T5 or BART")
         if len(self.classes) == 1:
             raise UserError(f"every training row has the label {self.classes[0]!r}")
+
+    def require_writable(self, rows: index.Rows) -> None:
+        """Refuse targets with a character that the model has no token for, as T5 has none for a brace."""
+        unknown = self.tokenizer.stock.unk_token_id
+        places = {char: at for char, at in rows.facts["characters"].items() if unknown in self.tokenizer.text(char)}
+        if places and not self.accepts_unknown:
+            problem = f"the model has no token for {' '.join(list(places)[:10])}, so it can't write these targets"
+            doubt = Doubt("unknown-characters", problem, "choose another --model")
+            raise UserError(f"{next(iter(places.values()))}: {doubt.refusal}")
 
     def _target(self, text: str) -> tuple[list[int], int]:
         """Its ids, and how many tokens were cut."""

@@ -1,9 +1,11 @@
 """Tables of one or two texts with a label or a target, into indexed rows."""
 
+import statistics
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from engine.data.doubts import Doubt
 from engine.data.index import Builder, encode
 from engine.data.values import BadRow, ClassNumber, as_text, first_key, is_number, shown
 from engine.errors import UserError
@@ -17,6 +19,7 @@ LABEL = ("label", "category", "class", "intent", "labels", "is_duplicate", "gold
 TARGET = ("target", "output", "answer", "summary")
 NAMES = {*TEXT, *SECOND, *LABEL, *TARGET}
 MOST_CLASSES = 1000
+_MISSING = ("null", "nan", "n/a", "#n/a", "<na>", "\\n")  # as databases and data frames write it
 _WHICH = "can't tell what the columns are: add a header, or --columns text=2 label=1"
 
 
@@ -88,6 +91,7 @@ class Reader:
         self.kind = None if train is None else "label" if self.known else "target"
         self.counts = Counter[str]()
         self.rows = 0
+        self.characters: dict[str, str] = {}  # those of the targets, each with its first place
 
     def read(self, sources: Sequence[str]) -> None:
         """Read the sources, and leave `classes` among the index's facts."""
@@ -95,6 +99,7 @@ class Reader:
             self.builder.read(source, NAMES, self._take, convert=_example)
         self.builder.facts["classes"] = classes.in_order(self._store_labelled(), self.declared)
         self.builder.facts["declared"] = self.declared
+        self.builder.facts["characters"] = self.characters
 
     def _take(self, example: _Example, place: str) -> None:
         self.kind = self.kind or example.kind
@@ -104,6 +109,7 @@ class Reader:
         self.builder.recognised(place.rpartition(":")[0], f"{texts} and a {self.kind}")
         if self.kind == "target":
             self.builder.add({"texts": example.texts, "target": example.answer}, place, key=example.texts)
+            self.characters |= dict.fromkeys(sorted(set(example.answer).difference(self.characters)), place)
             return
         encode(example.answer)  # which refuses what is not valid text
         self.builder.db.execute("INSERT INTO waiting VALUES (?, ?, ?)", (encode(example.texts), example.answer, place))
@@ -142,17 +148,30 @@ class Reader:
         for label, name in class_of.items():
             if isinstance(name, str):
                 sizes[name] += self.counts[label]
-        points_out_lone_rows = self.known is None and max(sizes.values(), default=0) > 1
+        lone_rows_are_odd = not self.builder.cfg.raw_values and statistics.median_low(sizes.values() or [0]) > 1
+        stored = set()
+        respelt = set()
         for texts, label, place in self.builder.db.execute("SELECT * FROM waiting ORDER BY rowid"):
             name = class_of[label]
-            if isinstance(name, BadRow):
-                self.builder.reject(place, name)
+            try:
+                if isinstance(name, BadRow):
+                    raise name
+                if self.known is None and name not in self.declared:
+                    self._doubt_class(name, place, is_lone=lone_rows_are_odd and sizes[name] == 1)
+            except BadRow as problem:
+                self.builder.reject(place, problem)
                 continue
-            if name != label:
-                self.builder.warn(place, f"the label {label!r} is read as {name!r}")
-            if name.lower() in ("null", "nan", "n/a", "#n/a"):
-                self.builder.warn(place, f"{name!r} is read as a class: if it means no label, delete such rows")
-            if points_out_lone_rows and sizes[name] == 1:
-                self.builder.warn(place, "this row's class has one row only: is it a total, a note or a misspelling?")
+            if name != label and label not in respelt:
+                respelt.add(label)
+                self.builder.note(place, f"the label {label!r} is read as {name!r}")
             self.builder.add({"texts": orjson.loads(texts), "label": name}, place, key=texts)
-        return set(sizes)
+            stored.add(name)
+        return stored
+
+    def _doubt_class(self, name: str, place: str, is_lone: bool) -> None:
+        if name.lower() in _MISSING:
+            problem = f"{name!r} is read as a class, and may mean no label"
+            self.builder.doubt(place, Doubt("odd-labels", problem, "leave out such rows"))
+        elif is_lone:
+            problem = "this row's class has one row only, and may be a total, a note or a misspelling"
+            self.builder.doubt(place, Doubt("odd-labels", problem, "mend the row"))

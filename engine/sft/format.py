@@ -1,5 +1,6 @@
 """How one run reads records, checks them, and turns them into transcripts."""
 
+import itertools
 from collections.abc import Iterator
 from datetime import date
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from engine import files
 from engine.checkpoint import start_of
 from engine.config import Options, run_path
+from engine.data.doubts import Doubt
 from engine.distributed import World
 from engine.errors import UserError
 from engine.models.text import Tokenizer
@@ -19,6 +21,8 @@ from engine.sft.template import Template
 from engine.sft.turns import Span, Transcript
 
 from transformers.utils import CHAT_TEMPLATE_DIR, CHAT_TEMPLATE_FILE
+
+_SPARE_TOKENS = 16  # for those with no bytes of their own, such as SentencePiece's space before a text
 
 
 def saved_templates(folder: Path) -> dict[str, str]:
@@ -59,13 +63,44 @@ class ChatFormat:
         """A record's rows."""
         return rows.convert(record)
 
-    def check(self, row: Row) -> list[str]:
-        """Raises BadRow if a row can't be taught as it is meant. Else it gives what to warn of."""
-        special = self.spelt_tokens(row)
-        warnings = [special] if special else []
+    def check(self, row: Row, max_length: int | None = None) -> list[Doubt]:
+        """Raises BadRow if a row can't be taught as it is meant. Else it gives the doubts about it."""
+        doubts = []
+        is_spelt = not self.parses_special_tokens and self._special_token_in(row)
         if "messages" in row:
-            warnings += omissions.check(self.template_for(row), self.protected(row) if special else row)
-        return warnings
+            template = self.template_for(row)
+            protected = self.protected(row) if is_spelt else row
+            rendered = turns.turns(template, protected)
+            first = next(rendered)
+            doubts += omissions.check(template, protected, itertools.chain([first], rendered))
+            start = Transcript(first.prompt_from(0) + first.answer, [first.span])
+            written = [row["messages"][at] for at in turns.taught_messages(row)]  # a user may type anything
+        else:
+            start = self.completion(row["prompt"], row["completion"])
+            written = [row["prompt"], row["completion"]]
+        if is_spelt and (special := self._special_token_in(written)):
+            problem = f"the text holds {special}, which is taken as its spelling"
+            doubts.append(Doubt("special-tokens", problem, "if it is already rendered, give --parse-special-tokens"))
+        if max_length and not self._answer_starts_within(start, max_length):
+            problem = f"the prompt leaves no room for an answer in {max_length} tokens"
+            doubts.append(Doubt("long-prompts", problem, "raise --max-length"))
+        return doubts
+
+    def _answer_starts_within(self, transcript: Transcript, max_length: int) -> bool:
+        start = transcript.spans[0].start
+        if len(transcript.text[:start].encode(errors="replace")) + _SPARE_TOKENS < max_length:
+            return True  # no token is shorter than a byte, so most rows need no tokenising
+        _, offsets = self.tokenizer.markup(self.tokenizer.clip(transcript.text, max_length).text)
+        return len(offsets) <= max_length or offsets[max_length - 1][1] > start
+
+    def check_seam(self, row: Row, remedy: str) -> list[Doubt]:
+        """A prompt and an answer that meet with no space are a question and its reply, and not one text."""
+        if not self.templates or self._special_token_in(row["prompt"]):
+            return []
+        if row["prompt"][-1].isspace() or row["completion"][0].isspace():
+            return []
+        problem = "this is a chat model, and the prompt and the answer are joined with no template and no space"
+        return [Doubt("no-template", problem, f"for a conversation give {remedy}")]
 
     def spelt_tokens(self, value: object) -> str | None:
         """A warning if any JSON holds a special token that is read as text."""

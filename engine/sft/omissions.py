@@ -7,7 +7,9 @@ which each text is a numbered cue. Most rows of a set have one of a few shapes, 
 import functools
 import json
 import re
+from collections.abc import Iterable
 
+from engine.data.doubts import Doubt
 from engine.data.values import BadRow
 from engine.sft.messages import Message
 from engine.sft.rows import Row
@@ -19,6 +21,12 @@ _TOOLS_CUE = "zqxj0tools0jxqz"
 _PARAMETERS = {"type": "object", "properties": {"at": {"type": "string", "description": "Where"}}, "required": ["at"]}
 _TOOLS = [{"type": "function", "function": {"name": _TOOLS_CUE, "description": "Looks", "parameters": _PARAMETERS}}]
 _ADVICE = "give --chat-template one that keeps it"
+_ENDLESS = Doubt(
+    "template",
+    "the chat template ends a turn with no special token, so the model may not learn to stop",
+    "give --chat-template one that does",
+)
+_NO_TOOLS = Doubt("template", "the chat template leaves out tools", "give --chat-template one that keeps them")
 
 
 def _cue(message: int, part: str, number: int = 0) -> str:
@@ -64,23 +72,23 @@ def _require(message: Message, at: int, parts: tuple[str, ...], found: set[str])
 
 
 @functools.lru_cache(256)
-def _check_stand_in(template: Template, encoded: str) -> tuple[str, ...]:
+def _check_stand_in(template: Template, encoded: str) -> tuple[Doubt, ...]:
     row = json.loads(encoded)
-    warnings = []
+    doubts = []
     found: set[str] = set()
     for turn in turns(template, row):
         taught = set(_CUES.findall(turn.answer))
         _require(row["messages"][turn.message], turn.message, ("content", "tool_calls", "reasoning_content"), taught)
         found |= taught | set(_CUES.findall(turn.recent))
         if not template.last_marker(turn.answer):
-            warnings.append("the chat template ends a turn with no special token, so the model may not learn to stop")
+            doubts.append(_ENDLESS)
 
     # Templates drop the reasoning of earlier turns on purpose, so that is not asked of context.
     for at, message in enumerate(row["messages"][: taught_messages(row)[-1]]):
         _require(message, at, ("content", "tool_calls"), found)
     if row["tools"] and _TOOLS_CUE not in found:
-        warnings.append("the chat template leaves out tools")
-    return tuple(warnings)
+        doubts.append(_NO_TOOLS)
+    return tuple(doubts)
 
 
 def _require_real_content(turn: Turn, content: str) -> None:
@@ -93,14 +101,15 @@ def _require_real_content(turn: Turn, content: str) -> None:
             raise BadRow(f"the chat template drops a part of message {turn.message + 1} (assistant): {_ADVICE}")
 
 
-def check(template: Template, row: Row) -> list[str]:
-    """Raises BadRow if the template refuses a conversation or drops any of it. Else it gives what to warn of."""
-    warnings = []
-    for turn in turns(template, row):
+def check(template: Template, row: Row, rendered: Iterable[Turn]) -> list[Doubt]:
+    """Raises BadRow if the template refuses a conversation or drops any of it. `rendered` are the row's `turns`."""
+    doubts = []
+    for turn in rendered:
         _require_real_content(turn, row["messages"][turn.message]["content"])
         if turn.skipped:
-            warnings.append(
-                f"the chat template's prompt ends with {turn.skipped!r}, and it writes this turn "
-                "otherwise (it has no reasoning, perhaps): the turn is taught as written, so prompt the model that way"
+            problem = (
+                f"the chat template's prompt ends with {turn.skipped!r}, and it writes this turn otherwise, "
+                "so the model would be trained after another prompt than it is served with"
             )
-    return list(dict.fromkeys([*_check_stand_in(template, json.dumps(_stand_in(row))), *warnings]))
+            doubts.append(Doubt("template", problem, "give the turn its reasoning, or use another --chat-template"))
+    return list(dict.fromkeys([*_check_stand_in(template, json.dumps(_stand_in(row))), *doubts]))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from engine import files
 from engine.config import Options, Reading
 from engine.data import index, sets, stdlib
+from engine.data.doubts import Doubt
 from engine.data.index import Rows
 from engine.data.values import BadRow
 from engine.distributed import World
@@ -16,15 +17,16 @@ from engine.sft import embedded
 from engine.sft.format import ChatFormat
 from engine.sft.messages import Record
 from engine.sft.options import Chat
-from engine.sft.rows import NAMES, Converted
+from engine.sft.rows import NAMES, TEXTS, Converted
 
+MAX_LENGTH = 2048  # of a row, where the config has none
 # From a record of one's own to one in any format that we know. It may raise BadRow.
 Reshape = Callable[[Record], Record]
 
 
 class _Checked(NamedTuple):
     converted: Converted
-    warnings: list[str]
+    doubts: list[Doubt]
 
 
 def chat_format(tokenizer: Tokenizer, settings: Chat, inherited: dict[str, str] | None = None) -> ChatFormat:
@@ -36,9 +38,12 @@ def _reshaped(record: Any, reshape: Reshape) -> Record:
     if not isinstance(record, dict):
         raise BadRow("the row has no named fields: add a header")
     try:
-        return reshape(record)
+        reshaped = reshape(record)
     except KeyError as error:
         raise BadRow(f"{reshape.__name__} finds no {error} in it") from None
+    for name in reshaped if reshaped is not record else ():
+        record.get(name)  # a field that is handed on counts as read
+    return reshaped
 
 
 def read(
@@ -49,17 +54,21 @@ def read(
     name: str = "train",
     split: str = "train",
     reshape: Reshape | None = None,
+    max_length: int | None = None,
 ) -> Rows:
     """Collective. One set's rows, which are reported under `name`. `facts["has conversations"]` says if any is one."""
 
     def prepare(record: Any, place: str) -> _Checked:
         converted = chat.convert(_reshaped(record, reshape) if reshape else record)
-        return _Checked(converted, [warning for row in converted.rows for warning in chat.check(row)])
+        doubts = [doubt for row in converted.rows for doubt in chat.check(row, max_length)]
+        if converted.format == TEXTS:
+            doubts += chat.check_seam(converted.rows[0], "--columns question=prompt answer=completion")
+        return _Checked(converted, doubts)
 
     def fill(builder: index.Builder) -> None:
         def take(checked: _Checked, place: str) -> None:
-            for warning in checked.warnings:
-                builder.warn(place, warning)
+            for doubt in checked.doubts:
+                builder.doubt(place, doubt)
             builder.recognised(place.rpartition(":")[0], checked.converted.format)
             for row in checked.converted.rows:
                 builder.add(row, place)
@@ -70,7 +79,8 @@ def read(
         for source in sources:
             builder.read(source, NAMES, take, convert=prepare)
 
-    key = (chat.fingerprint, _code_of(reshape) if reshape else None)
+    stock = chat.tokenizer.stock
+    key = (chat.fingerprint, stock.name_or_path, len(stock), max_length, _code_of(reshape) if reshape else None)
     rows = world.host_first(lambda: index.index(sources, settings, split, fill, *key))
     rows.report(name, f"{len(rows):,} examples")
     return rows
@@ -82,9 +92,14 @@ def _code_of(reshape: Reshape) -> tuple[str, str]:
 
 
 def load(cfg: Options, world: World, chat: ChatFormat, reshape: Reshape | None = None) -> tuple[Rows, dict[str, Rows]]:
-    """Collective. The training set and the dev sets; without `--train`, docstrings from the standard library."""
+    """Collective. The training set and the dev sets; without `--train`, docstrings from the standard library.
+
+    A row whose prompt fills `--max-length` is a bad one.
+    """
 
     def read_set(paths: Sequence[str], name: str, train: Rows | None) -> Rows:
-        return read(paths, cfg, world, chat, name, "train" if train is None else "dev", reshape)
+        return read(
+            paths, cfg, world, chat, name, "train" if train is None else "dev", reshape, cfg.max_length or MAX_LENGTH
+        )
 
     return sets.load(cfg, world, read_set, lambda: stdlib.embedded(embedded.docstrings, embedded.SIZES))

@@ -24,6 +24,8 @@ Row = dict[str, Any]
 NAMES = {"messages", "conversations", "instruction", "input", "output", "system", "history", "tools"}
 NAMES |= {"context", "prompt", "completion", "question", "answer", "text"}
 
+TEXTS = "prompt/completion"  # the name of a format
+
 _PREFERENCES = ("chosen", "rejected", "rejected_response", "rejected_messages")
 _VERDICTS = ("label", "kto_tag")
 _ANSWERS = ("output", "answer", "response", "outputs", "answers")
@@ -110,7 +112,7 @@ def _by_format(record: Record) -> Converted:
     if "prompt" in record or "completion" in record:
         prompt = as_text(record.get("prompt"), "prompt")
         completion = as_text(record.get("completion"), "completion")
-        return Converted("prompt/completion", [_completion(record, prompt, completion)])
+        return Converted(TEXTS, [_completion(record, prompt, completion)])
     if "text" in record:
         return Converted("plain text", [_completion(record, "", as_text(record["text"], "text"))])
     if "messages" in record or "conversations" in record:
@@ -195,6 +197,8 @@ def conversation(record: Record, turns: list[Any], first: int = 0) -> Row:
     if messages[0]["role"] != "system" and is_given(record.get("system")):
         messages.insert(0, {"role": "system", "content": as_text(record["system"], "system")})
         first += 1
+    elif dict.get(record, "system") == messages[0]["content"]:
+        record.get("system")  # it is only repeated, so it counts as read
 
     row: Row = {"messages": messages, "tools": to_tools(first_given(record, "tools", "functions")), "first": first}
     variables = first_given(record, "chat_template_kwargs")
