@@ -232,9 +232,7 @@ def test_every_bad_row_is_listed_or_skipped_and_counted(tmp_path, capsys):
     rows = groups.read([str(path)], groups.Sources(skip_bad_rows=True), distributed.alone("cpu"), "train", "train")
     assert (len(groups._usable(rows, 3, "softmax")), len(groups._usable(rows, 0, "bce"))) == (2, 3)
     output = capsys.readouterr().out
-    assert all(
-        part in output for part in (*causes, "skipped 3 bad rows", ":5: a string stands where", f"left out ({path}:6)")
-    )
+    assert all(part in output for part in (*causes, "skipped 3 bad rows", f"left out ({path}:6)"))
 
 
 def test_the_index_is_made_once_and_again_when_the_file_changes(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 Kind = Literal[
     "header-guess",
+    "ids-as-texts",
     "left-out",
     "long-prompts",
     "loose-names",
@@ -11,6 +12,7 @@ Kind = Literal[
     "odd-labels",
     "raw-cells",
     "special-tokens",
+    "swift-labels",
     "template",
     "unknown-characters",
     "unread-fields",
