@@ -35,11 +35,16 @@ class Config(templates.Scoring, Device, groups.Sources, Model):
             raise UserError(f"--out and --qrels-out are both {self.out}: each needs a file of its own")
 
 
+def has_only_positives(data: groups.Groups) -> bool:
+    """Whether there are labels, but every order of the candidates is as good as any other."""
+    return bool(data.rows.facts["positives"]) and not (data.rows.tags & reading.HAS_GRADES).any()
+
+
 def load_data(cfg: Config, world: distributed.World) -> groups.Groups:
     """The candidates, checked against the flags before any weights are loaded."""
     data = groups.Groups(groups.read(cfg.data, cfg, world, "data", "score"), depth=cfg.depth)
-    if data.rows.facts["positives"] and not (data.rows.tags & reading.HAS_GRADES).any():
-        log.warn(groups.NOTHING_TO_RANK)
+    if has_only_positives(data) and not cfg.out:
+        raise UserError(f"{groups.NOTHING_TO_RANK}; or give --out for the scores alone")
     for path in (cfg.out, cfg.qrels_out):
         if path:
             data.rows.refuse_overwriting(path)
@@ -74,7 +79,7 @@ def main(cfg: Config) -> dict[str, Any]:
             run_lines, qrels_lines = lines(group, scores)
             run.write(run_lines)
             qrels.write(qrels_lines)
-    result = metrics.result("data") | metrics.counts
+    result = ({} if has_only_positives(data) else metrics.result("data")) | metrics.counts
     log.say(json.dumps(result))
     return result
 

@@ -1,9 +1,11 @@
-"""Weights are used as they were trained, or refused: by every command alike."""
+"""What would give another result than was trained or asked for is refused, by every command alike."""
 
 import json
 import shutil
+from unittest.mock import patch
 
-from engine import cli
+from engine import cli, optim
+from engine.config import Options, flags
 from engine.embed import Embedder
 from engine.errors import UserError
 from engine.rerank import Reranker
@@ -76,3 +78,31 @@ def test_a_model_with_no_word_on_pooling_embeds_only_when_asked(model, tmp_path)
         with pytest.raises(UserError, match=r"its pooling is a guess.*--allow-mismatch"):
             Embedder(folder)
     assert Embedder(model("bert"), allow_mismatch=True).encode(["a cat"]).shape == (1, 16)
+
+
+@pytest.mark.parametrize(("key", "kind"), [("optimizer", "Lamb"), ("scheduler", "OneCycle")])
+def test_a_deepspeed_file_may_not_name_an_optimizer_or_a_schedule_that_is_not_used(key, kind, tmp_path):
+    (tmp_path / "ds.json").write_text(json.dumps({key: {"type": kind}}))
+    with pytest.raises(UserError, match=key):
+        flags.parse(Options, ["--ds-config", str(tmp_path / "ds.json"), "--out", str(tmp_path / "run")])
+
+
+def _train_without_the_head(options):
+    def all_but_the_last(model, *args):
+        return [{"params": [weight for weight in model.parameters() if weight.requires_grad][:-1], "lr": 0.1}]
+
+    with patch.object(optim, "groups", all_but_the_last):
+        return rig.scenario(**options).error
+
+
+def test_a_weight_that_the_optimizer_lacks_is_refused(model, rows, tmp_path):
+    (error,) = rig.on_ranks(1, _train_without_the_head, {"model": model("bert"), "train": rows[0], "out": tmp_path})
+    assert "bias needs a gradient but is not in the optimizer" in error
+
+
+def test_positives_alone_get_scores_and_no_metric(model, tmp_path):
+    data = tiny.write(tmp_path / "rows.jsonl", [{"query": "a cat", "pos": ["a dog", "fish"]}])
+    scoring = {"recipe": "score_rerank", "model": model("bert"), "data": data}
+    refused, written = rig.launch(1, scoring, scoring | {"out": tmp_path / "run.trec"}, ok=False)
+    assert "the metrics say nothing" in refused.error
+    assert "AP" not in written.result and len(written.out.read_text().splitlines()) == 2

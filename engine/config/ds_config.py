@@ -113,6 +113,15 @@ def read(path: str) -> File:
     return File(settings, passed, [key for key in entries if key not in passed])
 
 
+def refuse_other_training(path: str) -> None:
+    """For a new run: refuse a file that names an optimizer or a schedule which the run would not have."""
+    ignored = read(path).ignored
+    if "optimizer.type" in ignored:
+        raise UserError(f"--ds-config {path}: the recipe makes the optimizer: choose it there, and remove optimizer")
+    if "scheduler.type" in ignored:
+        raise UserError(f"--ds-config {path}: no --schedule is like its scheduler: remove it, and give --schedule")
+
+
 def _elements(parameters: Iterable[nn.Parameter]) -> int:
     return sum(zero.shape(parameter).numel() for parameter in parameters)
 

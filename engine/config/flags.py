@@ -89,6 +89,8 @@ def _parse_training(config: type[OptionsT], typed: dict[str, Any]) -> OptionsT:
         lengths = {name: value for name, value in chosen.items() if name == "epochs"}  # it may lengthen a finished run
         inherited = _without_rivals(saved, lengths) if saved.get("epochs") is None else saved
         return _over(config, inherited, chosen | {"out": str(path)}, *_OF_ONE_JOB)
+    if cfg.ds_config:
+        ds_config.refuse_other_training(cfg.ds_config)
     if cfg.full:
         refuse_beside_full(typed)
     return cfg

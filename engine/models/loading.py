@@ -76,7 +76,7 @@ def load(
         for name in parts.towers(model):
             model.get_submodule(name).requires_grad_(False)
     if hasattr(source.config, "vision_config") and not hasattr(model.config, "vision_config"):
-        log.warn_once(f"{source.name} is loaded for text alone: a model that is saved from it has no vision tower")
+        log.say_once(f"{source.name} is loaded for text alone: a model that is saved from it has no vision tower")
     if unused:
         log.say_once(f"{type(model).__name__} does not use these weights of {source.name}: {_listing(unused)}")
     if new:
@@ -213,4 +213,4 @@ def _check_vocabulary(model: PreTrainedModel, source: Source) -> None:
                 f"the tokenizer of {source.name} has {len(stock):,} tokens and its embedding {rows:,} rows, so {token} "
                 "has none: use the model's own tokenizer, or call resize_token_embeddings and save the model again"
             )
-    log.warn_once(f"{source.name} has no embedding for {', '.join(sorted(beyond)[:6])}: no template may use that")
+    log.say_once(f"{source.name} has no embedding for {', '.join(sorted(beyond)[:6])}: no template may use that")

@@ -148,7 +148,7 @@ def _new_config(
 
     has_experts = any(is_expert(name) for name, _ in model.named_parameters())
     if has_experts and not any(is_expert(name) for name in (*targets, *saved)):
-        log.warn_once("LoRA does not reach this model's experts: --lora-targets '*' experts adapts them too")
+        log.say_once("LoRA does not reach this model's experts: --lora-targets '*' experts adapts them too")
     stacked = set(stacked_experts(model))
     return peft.LoraConfig(
         task_type=_task_type(model),
