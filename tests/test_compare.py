@@ -96,7 +96,7 @@ def test_the_command_prints_and_refuses(judged, capsys):
         ((a, *data), "name two sides"),
         ((a, b), "--data must be given"),
         ((a, b, *data, "--out", b), "one of the input files"),
-        ((a, b, *data, "--out", judged / "corpus.jsonl"), "one of the input files"),
+        ((a, b, *data, "--out", judged / "corpus.jsonl"), "which is a data set"),
         ((a, b, "--data", judged / "qrels/dev.tsv"), "its folder has test.tsv"),
         ((a, b, *data, "--metrics", "nothing"), "--metrics"),
         ((a, judged / "absent/run.trec", *data), "is no file or folder"),

@@ -41,6 +41,11 @@ def saved(base, folder, chain, transformer=(), **options):
     return folder
 
 
+def plain(folder, **settings):
+    """A model that was not trained to embed."""
+    return Embedder(folder, allow_mismatch=True, **settings)
+
+
 def with_dense():
     return [modules.Pooling(16, "cls"), modules.Dense(16, 12), modules.LayerNorm(12), modules.Normalize()]
 
@@ -80,8 +85,8 @@ def assert_same_vectors(ours, theirs, texts=TEXTS):
     np.testing.assert_allclose(ours.similarity(queries, documents), theirs.similarity(queries, documents), atol=1e-4)
 
 
-def exported(checkpoint, out):
-    exporting.export(lambda: export.embedder(str(checkpoint)), checkpoint, out)
+def exported(checkpoint, out, **settings):
+    exporting.export(lambda: export.embedder(str(checkpoint), **settings), checkpoint, out)
     return out
 
 
@@ -100,9 +105,9 @@ def test_a_saved_model_and_its_export_give_the_librarys_vectors(name, model, tmp
 def test_a_plain_model_is_read_as_the_library_reads_it(kind, model, tmp_path):
     theirs = SentenceTransformer(str(model(kind)))
     theirs.tokenizer.pad_token = "<pad>"
-    ours = Embedder(model(kind))
+    ours = plain(model(kind))
     assert_same_vectors(ours, theirs)
-    assert_same_vectors(ours, SentenceTransformer(str(exported(model(kind), tmp_path / "out"))))
+    assert_same_vectors(ours, SentenceTransformer(str(exported(model(kind), tmp_path / "out", allow_mismatch=True))))
     assert not export.is_embedder(model(kind))
 
 
@@ -167,7 +172,7 @@ def test_search_finds_what_a_full_product_does(model, monkeypatch):
     rng = random.Random(0)
     documents = sorted({tiny.sentence(rng) for _ in range(40)}) + [""]
     queries = [tiny.sentence(rng) for _ in range(9)]
-    ours = Embedder(model("bert"), micro_tokens=16)
+    ours = plain(model("bert"), micro_tokens=16)
     scores = ours.similarity(ours.encode(queries, "query"), ours.encode(documents))
     for depth in (3, 10, 100):
         for hits, own in zip(ours.search(queries, documents, depth), scores, strict=True):
@@ -252,7 +257,7 @@ def test_a_dev_set_has_its_whole_corpus_whatever_a_run_ranks(tmp_path):
 def test_evaluation_passes_over_the_query_itself_and_counts_what_it_missed(model, tmp_path):
     rows = [{"query": "a cat", "pos": ["the dog", "red sun"], "neg": ["big tree"]}, {"query": "fish", "pos": ["a cat"]}]
     dev = loaded(tmp_path, rows).dev["dev"]
-    with retrieval.Index(Embedder(model("bert")).vectors, dev.corpus) as index:
+    with retrieval.Index(plain(model("bert")).vectors, dev.corpus) as index:
         whole, other = evaluation.retrieve(index, dev, 10)
         first, _ = evaluation.retrieve(index, dev, 1)
     found = {doc.text: label for doc, label in zip(whole.docs, whole.labels, strict=True)}
@@ -262,10 +267,10 @@ def test_evaluation_passes_over_the_query_itself_and_counts_what_it_missed(model
 
 def test_an_instruction_of_all_rows_ships_as_the_querys_prompt(model, tmp_path):
     train = loaded(tmp_path, [row | {"prompt": "find the"} for row in tiny.groups(3)]).train
-    ours = Embedder(model("bert"))
+    ours = plain(model("bert"))
     spec = layout.choose(ours.source, None, None, Prompts(), train.groups.instruction)
     query = train.draw(0, 2).query
-    shipped = Embedder(model("bert"), query_prompt=spec.query_prompt).encoder.tokens(Text(query.text, "query"))
+    shipped = plain(model("bert"), query_prompt=spec.query_prompt).encoder.tokens(Text(query.text, "query"))
     assert ours.encoder.tokens(query).ids.tolist() == shipped.ids.tolist()
     assert spec.query_prompt == "find the "
     with pytest.raises(UserError, match="takes the place of --query-prompt"):
@@ -274,7 +279,7 @@ def test_an_instruction_of_all_rows_ships_as_the_querys_prompt(model, tmp_path):
 
 def test_the_second_pass_has_the_dropout_of_the_first(model, tmp_path, monkeypatch):
     monkeypatch.setattr(training, "BLOCK", 2)
-    vectorizer = Embedder(model("bert")).vectorizer.requires_grad_().train()
+    vectorizer = plain(model("bert")).vectorizer.requires_grad_().train()
     train = loaded(tmp_path, tiny.groups(5)).train
     contrast = training.Contrast([train.draw(at, 3) for at in range(5)])
     share = batches.pieces.encode_share(contrast.__getitem__, [1.0] * len(contrast), vectorizer.encoder, ALONE)
@@ -296,7 +301,7 @@ def test_the_second_pass_has_the_dropout_of_the_first(model, tmp_path, monkeypat
     vectors = torch.cat(outputs)[torch.cat(passes.rows).argsort()]
     (vectors[:5] @ vectors[5:].T).square().sum().backward()
     rig.assert_close(found, {name: p.grad for name, p in vectorizer.named_parameters() if p.grad is not None})
-    assert not np.allclose(vectors[:1].detach(), Embedder(model("bert")).encode([contrast[0].text]), atol=1e-3)
+    assert not np.allclose(vectors[:1].detach(), plain(model("bert")).encode([contrast[0].text]), atol=1e-3)
 
 
 def triplets(count):

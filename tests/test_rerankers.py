@@ -348,12 +348,17 @@ def test_yes_and_no_are_the_stock_models_logits(kind, tmp_path):
     assert ours.score(QUERY, ["fish", "the red cat"]) == pytest.approx(expected, abs=1e-4)
 
 
-def test_a_reranker_whose_prompt_is_unknown_gets_a_warning(model, tmp_path, capsys):
+def test_a_reranker_whose_prompt_is_unknown_needs_a_template_or_a_scorer(model, tmp_path):
     folder = named(model("llama"), tmp_path, "someones-Reranker")
-    Reranker(folder, template=tiny.TEMPLATE)
-    assert "model card" not in capsys.readouterr().out
-    Reranker(folder)
-    assert "if its model card does, give --template" in capsys.readouterr().out
+    with pytest.raises(UserError, match="--template.*--scorer yes-no"):
+        Reranker(folder)
+    assert Reranker(folder, template=tiny.TEMPLATE).spec.template == tiny.TEMPLATE
+    assert Reranker(folder, scorer="yes-no").spec == Reranker(model("llama")).spec
+
+
+def test_an_instruction_with_no_place_is_refused(model):
+    with pytest.raises(UserError, match="--instruction has no use"):
+        Reranker(model("bert"), instruction="Find the reply")
 
 
 OWN_CODE = """

@@ -1,13 +1,13 @@
 """From two sides' rankings to their differences, query by query."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from engine import log
-from engine.compare.sides import Kind, Ranked, Side
+from engine.compare.sides import Ranking, Side
 from engine.errors import UserError
 from engine.log.differences import Difference, paired
-from engine.rerank import trec
 from engine.rerank.evaluation import Metrics
 from engine.rerank.groups import Group, Item
 
@@ -51,29 +51,26 @@ def _excerpt(item: Item) -> str:
     return text if len(text) <= _EXCERPT else text[:_EXCERPT] + "…"
 
 
-def _placed(group: Group, scores: list[float]) -> list[Placed]:
-    order = sorted(range(len(scores)), key=lambda at: (-scores[at], group.labels[at]))  # as the metrics see it
-    ranks = {at: rank for rank, at in enumerate(order, 1)}
-    lower_positives = [at for at in order[TOP:] if group.labels[at] > 0]
-    shown = order[:TOP] + lower_positives[:TOP]
-    return [Placed(ranks[at], group.docs[at].id, _excerpt(group.docs[at]), group.labels[at]) for at in shown]
+def _placed(group: Group) -> list[Placed]:
+    places = range(len(group.docs))
+    lower_positives = [at for at in places[TOP:] if group.labels[at] > 0]
+    shown = [*places[:TOP], *lower_positives[:TOP]]
+    return [Placed(at + 1, group.docs[at].id, _excerpt(group.docs[at]), group.labels[at]) for at in shown]
 
 
-def answers(side: Side, ranked: Ranked, measures: tuple[str, ...]) -> dict[str, Answer]:
-    """By the query's id, for each query that has a positive."""
+def answers(side: Side, rankings: Iterable[Ranking], measures: tuple[str, ...]) -> dict[str, Answer]:
+    """By the query's id, for each query that is in the qrels, or else has a positive."""
     metrics = Metrics(measures)
-    lines = trec.Lines()
     found = {}
-    has_a_hit = False
-    for group, scores in ranked:
-        query, _ = lines.ids(group.take([]))
-        metrics.add(group, scores)
-        has_a_hit |= any(group.labels)
-        if any(group.grades):
-            values = {measure: each[-1] for measure, each in metrics.each.items()}
-            found[query] = Answer(_excerpt(group.query), values, _placed(group, scores), len(scores), len(group.missed))
-    if side.kind is Kind.RUN and not has_a_hit:
-        raise UserError(f"{side.name} has no positive of any judged query: are its ids those of --data?")
+    for query, group, ids, scores, qrels in rankings:
+        if side.is_model:
+            metrics.check(scores)
+        if not qrels:
+            metrics.counts["without_positive"] += 1
+            continue
+        metrics.add_ranking(ids, qrels)
+        values = {measure: each[-1] for measure, each in metrics.each.items()}
+        found[query] = Answer(_excerpt(group.query), values, _placed(group), len(ids), len(group.missed))
     metrics.result(side.name)  # for its warnings
     return found
 

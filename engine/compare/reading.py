@@ -12,13 +12,19 @@ from engine.data.values import BadRow
 from engine.errors import UserError
 from engine.rerank import formats, judgements, reading, trec
 from engine.rerank.groups import Group, Groups, Item, Lookup
+from engine.rerank.labels import refuse_unclear
 
 
 def _index(cfg: Comparing, needs_texts: bool, for_retriever: bool = False) -> index.Rows:
+    """Where a side is a model, which `needs_texts`, neither side is given a query's own entry. Else runs stay whole."""
+
     def fill(builder: index.Builder) -> None:
         reader = reading.Reader(builder, for_retriever)
         reader.pool.needs_texts = needs_texts
+        reader.judgements.drops_own_entry &= needs_texts
         reader.read(cfg.data)
+        builder.facts["needs_texts"] = needs_texts
+        builder.facts["qrels"] = reader.judgements.qrels()
         builder.facts["is_qrels"] = reader.judgements.has_qrels
         builder.facts["has_run"] = reader.judgements.run_rows > 0
 
@@ -37,6 +43,7 @@ def judged(cfg: Comparing, needs_texts: bool, for_retriever: bool) -> Groups:
     """
     rows = _index(cfg, needs_texts, for_retriever)
     rows.report("data", f"{len(rows):,} queries, {rows.facts['pairs']:,} pairs")
+    refuse_unclear(rows, takes_scores=not for_retriever)
     data = Groups(rows, depth=cfg.depth)
     if not rows.facts["positives"] and not any(group.missed for group in data):
         raise UserError("no query of --data has a positive, so there is nothing to compare on")
@@ -47,9 +54,9 @@ def ranked_by_run(path: str, data: Groups, cfg: Comparing) -> Iterator[Group]:
     """Each query with the run's documents as its candidates, and their scores as `retriever`."""
     if not data.rows.facts["is_qrels"]:
         return _joined_with_lists(path, Groups(data.rows), cfg)
-    rows = _index(replace(cfg, run=(path,)), needs_texts=False)
+    rows = _index(replace(cfg, run=(path,)), data.rows.facts["needs_texts"])
     rows.report(path, f"{len(rows):,} queries, {rows.facts['pairs']:,} pairs")
-    return iter(Groups(rows, depth=cfg.depth))
+    return iter(Groups(rows))
 
 
 def _scores_by_query(path: str, cfg: Comparing) -> dict[str, dict[str, float]]:
@@ -93,11 +100,11 @@ def _joined_with_lists(path: str, data: Groups, cfg: Comparing) -> Iterator[Grou
                 f"{data.rows.place(at)}: {path} has documents that this row does not list, such as {others[0]}, "
                 "and the row does not say which positives it missed: give qrels as --data"
             )
-        docs = group.docs + [Item("", id=name) for name in others]
+        docs = [doc._replace(id=name) for doc, name in zip(group.docs, ids, strict=True)]
+        docs += [Item("", id=name) for name in others]
         labels = group.labels + [0.0] * len(others)
         places = {name: place for place, name in enumerate(ids + others)}
-        best_first = sorted(scores, key=scores.__getitem__, reverse=True)[: cfg.depth]
-        found = Group(group.query, docs, labels, missed=group.missed).take([places[name] for name in best_first])
-        yield replace(found, retriever=[scores[name] for name in best_first])
+        found = Group(group.query, docs, labels, missed=group.missed).take([places[name] for name in scores])
+        yield replace(found, retriever=list(scores.values()))
     if lacking:
         log.warn(f"{path} lacks {lacking:,} judged queries, which count as 0, as under trec_eval -c")

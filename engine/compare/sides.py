@@ -4,22 +4,35 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
+from typing import NamedTuple
 
 from engine import embed, rerank
 from engine.compare import reading
 from engine.compare.options import Comparing
 from engine.distributed import World
 from engine.embed import data as embedders_data
-from engine.embed.evaluation import depth_for, retrieve
+from engine.embed.evaluation import depth_for, labelled
 from engine.embed.export import is_embedder
-from engine.embed.retrieval import Index
+from engine.embed.retrieval import Hits, Index
 from engine.errors import UserError
 from engine.models.adapters import refuse_run_folder
-from engine.rerank import evaluation
-from engine.rerank.groups import NOTHING_TO_RANK, Group, Groups
+from engine.rerank import evaluation, trec
+from engine.rerank.groups import NOTHING_TO_RANK, Group, Groups, whole_grades
+from engine.rerank.judgements import is_own_entry, trec_order
 from engine.rerank.reading import HAS_GRADES
 
-Ranked = Iterator[tuple[Group, list[float]]]  # each query with the documents that a side gives it, and their scores
+Scored = Iterator[tuple[Group, list[float]]]  # each query with the documents that a side gives it, and their scores
+Qrels = dict[str, dict[str, float]]
+
+
+class Ranking(NamedTuple):
+    """What a side makes of a query, as trec_eval would read it."""
+
+    query: str  # its id
+    group: Group  # with its documents best first
+    ids: list[str]  # of those
+    scores: list[float]
+    qrels: dict[str, int]  # empty for a query that is not measured
 
 
 class Kind(Enum):
@@ -87,22 +100,49 @@ def check(side: Side, other: Side, data: Groups) -> None:
                 )
 
 
-def ranked(side: Side, data: Groups, cfg: Comparing, world: World) -> tuple[Side, Ranked]:
+def ranked(side: Side, data: Groups, cfg: Comparing, world: World) -> tuple[Side, Iterator[Ranking]]:
     """The side as it was loaded, and its work on every query of the data."""
     base = cfg.base if Path(side.name, "adapter_config.json").exists() else None
+    qrels = data.rows.facts["qrels"]
     if side.kind is Kind.RERANKER:
         reranker = rerank.Reranker.from_flags(side.name, cfg, world, base, pictures=not data.is_text_only.all())
         reranker.builder.check(data, 0)
-        return replace(side, max_length=reranker.spec.max_length), evaluation.score(reranker.scorer, data, world)
+        side = replace(side, max_length=reranker.spec.max_length)
+        return side, _rankings(evaluation.score(reranker.scorer, data, world), qrels, cfg.depth)
+    depth = cfg.depth
     if side.kind is Kind.EMBEDDER:
         embedder = embed.Embedder.from_flags(side.name, cfg, world, base)
         side = replace(side, max_length=embedder.spec.max_length)
-        groups = _retrieved(embedder, cfg, world)
+        depth = depth or depth_for(cfg.metrics)
+        groups = _retrieved(embedder, qrels, depth, cfg, world)
     elif side.kind is Kind.RUN:
-        groups = reading.ranked_by_run(side.name, data, cfg)
+        groups = _with_some_positive(side, reading.ranked_by_run(side.name, data, cfg))
     else:
         groups = iter(data)
-    return side, ((group, _own_scores(side, group)) for group in groups)
+    return side, _rankings(((group, _own_scores(side, group)) for group in groups), qrels, depth)
+
+
+def _rankings(scored: Scored, qrels: Qrels, depth: int | None) -> Iterator[Ranking]:
+    """Every kind of side has its ties broken, its ranking cut and its documents judged here, and so alike."""
+    lines = trec.Lines()
+    for group, scores in scored:
+        query, ids = lines.ids(group)
+        order = trec_order(scores, ids)[:depth]
+        if judged := qrels.get(group.query.id or ""):
+            ids = [doc.id or name for doc, name in zip(group.docs, ids, strict=True)]
+            grades = dict(zip(judged, whole_grades(list(judged.values())), strict=True))
+        else:
+            grades = trec.qrels(group, ids) if any(group.grades) else {}
+        yield Ranking(query, group.take(order), [ids[at] for at in order], [scores[at] for at in order], grades)
+
+
+def _with_some_positive(run: Side, groups: Iterator[Group]) -> Iterator[Group]:
+    has_a_hit = False
+    for group in groups:
+        has_a_hit |= any(group.labels)
+        yield group
+    if not has_a_hit:
+        raise UserError(f"{run.name} has no positive of any judged query: are its ids those of --data?")
 
 
 def _own_scores(side: Side, group: Group) -> list[float]:
@@ -111,10 +151,33 @@ def _own_scores(side: Side, group: Group) -> list[float]:
     return group.retriever or []
 
 
-def _retrieved(embedder: embed.Embedder, cfg: Comparing, world: World) -> Iterator[Group]:
-    """As in the evaluations of lora_embed.py. Rows that share a query stay apart, as they do for the other side."""
+def _retrieved(embedder: embed.Embedder, qrels: Qrels, depth: int, cfg: Comparing, world: World) -> Iterator[Group]:
+    """Rows that share a query stay apart, as they do for the other side. Without qrels, documents go by their texts."""
     rows = embedders_data.read(cfg.data, replace(cfg, run=()), world, "to retrieve from", "score")
     queries = [group.take([at for at, label in enumerate(group.labels) if label > 0]) for group in Groups(rows)]
-    dev = embedders_data.DevSet(queries, embedders_data.Corpus(rows), rows.fingerprint)
-    with Index(embedder.vectors, dev.corpus) as index:
-        yield from retrieve(index, dev, cfg.depth or depth_for(cfg.metrics))
+    corpus = embedders_data.Corpus(rows)
+    with Index(embedder.vectors, corpus) as index:
+        for hits, group in zip(index.search(queries, depth + 1), queries, strict=True):
+            if judged := qrels.get(group.query.id or ""):
+                yield _labelled_by_id(group, hits, corpus, judged, drops_own_entry=not cfg.raw_values)
+            else:
+                yield labelled(group, hits, corpus, depth)
+
+
+def _labelled_by_id(
+    group: Group, hits: Hits, corpus: embedders_data.Corpus, grades: dict[str, float], drops_own_entry: bool
+) -> Group:
+    """As a run would list them: a text that the corpus repeats comes under each of its ids."""
+    query = group.query
+    docs, labels, scores = [], [], []
+    for at, score in zip(hits.places, hits.scores.tolist(), strict=True):
+        for doc in corpus.copies(at):
+            grade = max(grades.get(doc.id or "", 0.0), 0.0)
+            is_query = doc.id == query.id and is_own_entry(query.id, query.text, doc.id, doc.text)
+            if grade or not (is_query and drops_own_entry):
+                docs.append(doc)
+                labels.append(grade)
+                scores.append(score)
+    ids = {doc.id for doc in docs}
+    missed = [grade for name, grade in grades.items() if grade > 0 and name not in ids]
+    return Group(query, docs, labels, retriever=scores, missed=missed)

@@ -23,11 +23,16 @@ import orjson
 # A dev set's distinct documents, ordered by their digests so that a tie favours none for where a file has it.
 _CORPUS = "CREATE TABLE corpus AS SELECT text, id, is_listed FROM found ORDER BY digest"
 _FOUND = "CREATE TEMP TABLE found (digest BLOB PRIMARY KEY, text TEXT, id TEXT, is_listed INT)"
+_IDS = "CREATE TABLE ids (digest BLOB, id TEXT, PRIMARY KEY (digest, id)) WITHOUT ROWID"  # of each text in the corpus
 
 
 def content(text: str) -> str:
     """What two texts have in common if they are duplicates."""
     return " ".join(text.split())
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.blake2b(content(text).encode(), digest_size=16).digest()
 
 
 class Example(NamedTuple):
@@ -132,6 +137,12 @@ class Corpus(Sequence[Item]):
         text, name = self.db.execute("SELECT text, id FROM corpus WHERE rowid = ?", (int(self.rowids[at]),)).fetchone()
         return Item(text, id=name)
 
+    def copies(self, at: int) -> list[Item]:
+        """A document once for each id that its text has in the corpus. Only the split `score` keeps those."""
+        item = self[at]
+        ids = self.db.execute("SELECT id FROM ids WHERE digest = ?", (_digest(item.text),))
+        return [item._replace(id=name) for (name,) in ids] or [item]
+
 
 @dataclass(frozen=True)
 class DevSet:
@@ -154,6 +165,7 @@ def _store_corpus(builder: index.Builder) -> None:
     db = builder.db
     builder.flush()
     db.execute(_FOUND)
+    db.execute(_IDS)
 
     def is_in_corpus(name: str | None, text: str) -> bool:
         found = db.execute("SELECT body FROM pool WHERE kind = 'corpus' AND id = ?", (name,)).fetchone()
@@ -163,7 +175,9 @@ def _store_corpus(builder: index.Builder) -> None:
         text, pictures, name = document
         if pictures:
             raise UserError("an embedder reads text alone, and the dev set's documents have pictures")
-        digest = hashlib.blake2b(content(text).encode(), digest_size=16).digest()
+        digest = _digest(text)
+        if not is_listed and builder.split == "score":
+            db.execute("INSERT INTO ids VALUES (?, ?)", (digest, name))
         # Rows may each number their own documents, so only an id of the corpus says which document this is.
         if is_listed and not is_in_corpus(name, text):
             name = None

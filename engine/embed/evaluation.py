@@ -6,7 +6,7 @@ from dataclasses import replace
 from engine.distributed import World
 from engine.embed.data import DevSet, content
 from engine.embed.options import Embedding
-from engine.embed.retrieval import Index, Vectors
+from engine.embed.retrieval import Hits, Index, Vectors
 from engine.rerank.evaluation import Metrics
 from engine.rerank.groups import Group, Item
 from engine.rerank.judgements import is_own_entry
@@ -27,10 +27,13 @@ def retrieve(index: Index, dev: DevSet, depth: int, width: int | None = None) ->
     A query's own entry in the corpus is passed over.
     """
     for hits, judged in zip(index.search(dev.queries, depth + 1, width), dev.queries, strict=True):
-        yield _labelled(judged, [dev.corpus[at] for at in hits.places], hits.scores.tolist(), depth)
+        yield labelled(judged, hits, dev.corpus, depth)
 
 
-def _labelled(judged: Group, found: list[Item], scores: list[float], depth: int) -> Group:
+def labelled(judged: Group, hits: Hits, corpus: Sequence[Item], depth: int) -> Group:
+    """The query with its best `depth` hits as its documents, which are known by their texts."""
+    found = [corpus[at] for at in hits.places]
+    scores = hits.scores.tolist()
     grades: dict[str, float] = {}
     for doc, label in zip(judged.docs, judged.labels, strict=True):
         grades[content(doc.text)] = max(label, grades.get(content(doc.text), 0.0))

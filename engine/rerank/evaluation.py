@@ -13,8 +13,10 @@ from engine import batches, log
 from engine.batches import MicroBatch, Piece
 from engine.distributed import World
 from engine.errors import UserError
+from engine.rerank import trec
 from engine.rerank.groups import Group
 from engine.rerank.inputs import InputBuilder, Part
+from engine.rerank.judgements import trec_order
 from engine.rerank.scorers import Scorer
 from engine.rerank.training import by_piece
 
@@ -166,31 +168,33 @@ class Metrics:
 
     def add(self, group: Group, scores: Sequence[float]) -> None:
         """Count one query, given a score for each of its candidates."""
+        self.check(scores)
+        grades = group.grades
+        if not any(grades):
+            self.counts["without_positive"] += 1
+            return
+        self.counts["missed_positives"] += len(group.missed)
+        if len(set(scores)) < len(scores):
+            self.counts["with_ties"] += 1
+        order = sorted(range(len(scores)), key=lambda at: (-scores[at], grades[at]))
+        self.add_ranking(list(map(str, order)), {str(at): grade for at, grade in enumerate(grades)})
+
+    def add_ranking(self, best_first: Sequence[str], qrels: dict[str, int]) -> None:
+        """Count one query, given the ids of its documents in order, and the grades of those that were judged."""
+        self.counts["queries"] += 1
+        run = {name: -float(rank) for rank, name in enumerate(best_first)}
+        found = ir_measures.iter_calc(self.measures.values(), {"q": qrels}, {"q": run}) if run else ()
+        values = {one.measure: one.value for one in found}
+        for name, measure in self.measures.items():
+            self.each[name].append(values.get(measure, 0.0))
+
+    def check(self, scores: Sequence[float]) -> None:
+        """Refuse a model's scores for a query unless they are finite, and note whether they differ."""
         if not all(map(math.isfinite, scores)):
             raise UserError("the model gives scores that are not finite: lower --lr, or use --precision fp32")
         if len(scores) > 1:
             self.ranked = True
             self.varied |= max(scores) - min(scores) > 1e-5
-        grades = group.grades
-        if not any(grades):
-            self.counts["without_positive"] += 1
-            return
-        self.counts["queries"] += 1
-        self.counts["missed_positives"] += len(group.missed)
-        if len(set(scores)) < len(scores):
-            self.counts["with_ties"] += 1
-        values = self._measured(grades, scores)
-        for name, measure in self.measures.items():
-            self.each[name].append(values.get(measure, 0.0))
-
-    def _measured(self, grades: list[int], scores: Sequence[float]) -> dict[ir_measures.Measure, float]:
-        if len(scores) == 0:
-            return {}
-        order = sorted(range(len(scores)), key=lambda at: (-scores[at], grades[at]))
-        run = {str(at): -float(rank) for rank, at in enumerate(order)}
-        qrels = {str(at): grade for at, grade in enumerate(grades)}
-        found = ir_measures.iter_calc(self.measures.values(), {"q": qrels}, {"q": run})
-        return {one.measure: one.value for one in found}
 
     def result(self, name: str) -> dict[str, float]:
         """Each measure's mean, as a `log.Score`; {} where no query has a positive. `name` is for the warnings."""
@@ -216,8 +220,10 @@ def evaluate(
         retriever = Metrics(cfg.metrics)
         for group, scores in score(engine, groups, world, check, cfg.score_listwise):
             metrics.add(group, scores)
-            if group.retriever or not group.docs:
-                retriever.add(group, group.retriever or [])
+            if any(group.grades) and (group.retriever or not group.docs):
+                _, ids = trec.Lines().ids(group)  # a run's scores are often rounded, and then its ties matter
+                order = trec_order(group.retriever or [], ids)
+                retriever.add_ranking([ids[at] for at in order], trec.qrels(group, ids))
         if not metrics.counts["queries"]:
             raise UserError(f"--dev {name}: no query has a positive")
         has_retriever = retriever.counts["queries"] == metrics.counts["queries"]

@@ -52,6 +52,12 @@ class Sources(Lookup, Reading):
     """All that `read` needs to know."""
 
 
+def whole_grades(labels: Sequence[float]) -> list[int]:
+    """One query's labels as they are if all are whole numbers, or else in hundredths."""
+    scale = 1 if all(float(label).is_integer() for label in labels) else 100
+    return [math.ceil(round(label * scale, 6)) for label in labels]
+
+
 class Item(NamedTuple):
     """A query or a document."""
 
@@ -75,10 +81,8 @@ class Group:
 
     @property
     def grades(self) -> list[int]:
-        """The labels and then the missed ones, as trec_eval takes them: whole, or else in hundredths."""
-        labels = [*self.labels, *self.missed]
-        scale = 1 if all(float(label).is_integer() for label in labels) else 100
-        return [math.ceil(round(label * scale, 6)) for label in labels]
+        """The labels and then the missed ones, as trec_eval takes them."""
+        return whole_grades([*self.labels, *self.missed])
 
     def take(self, places: Sequence[int]) -> "Group":
         """Only these candidates. The positives among the rest count as missed."""

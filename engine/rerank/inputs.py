@@ -94,6 +94,8 @@ class InputBuilder:
         most_pictures, place = groups.rows.facts["most_pictures"]
         if most_pictures and not self.family:
             raise UserError(f"{place}: the row has a picture, and {_NO_PICTURES}")
+        if len(groups.rows.facts["instructions"]) > 1 and "{instruction}" not in (self.spec.template or ""):
+            log.warn_once("the model's input has no {instruction}, so the rows' instructions are not used")
         needed = self.fixed
         if listwise:
             self._check_listwise()

@@ -12,6 +12,8 @@ from engine.rerank.entries import DOCUMENT, DOCUMENT_ID, IMAGE, LABEL, QUERY_ID,
 from engine.rerank.formats import QRELS, Draft
 from engine.rerank.pool import Pool
 
+import numpy as np
+
 _SCHEMA = """
     CREATE TEMP TABLE judged (query TEXT, doc TEXT, value REAL, place TEXT, PRIMARY KEY (query, doc));
     CREATE TEMP TABLE ranked (query TEXT, doc TEXT, value REAL, place TEXT, PRIMARY KEY (query, doc));
@@ -92,6 +94,13 @@ def best_as_positive(scores: Sequence[float]) -> list[float]:
     """The labels of candidates that nobody has judged: 1 for those that a teacher scores highest, and else 0."""
     best = max(scores, default=0.0)
     return [float(score == best) for score in scores]
+
+
+def trec_order(scores: Sequence[float], ids: Sequence[str]) -> list[int]:
+    """The places, best first, as trec_eval has them: by the score in fp32, and among ties the greatest id first."""
+    with np.errstate(over="ignore"):
+        rounded = np.array(scores, np.float32).tolist()
+    return sorted(range(len(ids)), key=lambda at: (rounded[at], ids[at]), reverse=True)
 
 
 def is_own_entry(query_id: str | None, query: str, doc_id: str | None, doc: str) -> bool:
@@ -192,6 +201,9 @@ class Judgements:
         grades = self.grades(query)
         best_first = "SELECT doc, value FROM ranked WHERE query = ? ORDER BY value DESC, rowid"
         scores = dict(self.db.execute(best_first, (query,)))
+        if self.builder.split == "score" and None not in scores.values():  # a cut to --depth follows this order
+            ranked = list(scores.items())
+            scores = dict(ranked[at] for at in trec_order(list(scores.values()), list(scores)))
         if self.run_rows and not scores:
             self.builder.warn(place, "the run lacks a judged query, which counts as 0, as under trec_eval -c")
         ids = list(scores if self.run_rows else grades)

@@ -91,6 +91,8 @@ def choose(
 
     max_length = source.max_length(getattr(cfg, "max_length", None), spec.max_length)  # a flag of `Model`
     takes_instruction = "{instruction}" in (spec.template or "")
+    if not takes_instruction and cfg.instruction and not is_saved_whole:
+        raise UserError(f"--instruction has no use, as the input of {source.name} has no {{instruction}}: leave it out")
     if not takes_instruction and (cfg.instruction or common):
         log.warn("the model's input has no {instruction}, so instructions are not used")
     if takes_instruction and common:
@@ -138,6 +140,12 @@ def _new_spec(
     spec = Spec(scorer, _default_length(source, layout, scorer, is_reranker), spares_query=True, stock_truncation=True)
     if layout:
         spec = replace(spec, head=layout.head)
+    is_described = cfg.template or layout or convention or saved_scorer
+    if source.is_decoder and "rerank" in name.lower() and not is_described and cfg.scorer == "auto":
+        raise UserError(
+            f"{adapter or source.name} is named like a reranker, and its files don't say how it takes a pair: give its "
+            f"model card's input as --template. To use it as a plain model all the same, give --scorer {scorer}"
+        )
     prompt = _first_prompt(cfg, source, scorer, layout, convention)
     spec = _with_prompt(spec, prompt)
     if scorer == "cross-encoder":
@@ -229,8 +237,6 @@ def _first_prompt(
         return by_name
     if source.config.is_encoder_decoder and scorer == "yes-no":
         return CONVENTIONS["monot5"].prompt(source.tokenizer)
-    if source.is_decoder and "rerank" in published.name_of(source.name).lower():
-        log.warn(f"the files of {source.name} don't say how it takes a pair: if its model card does, give --template")
     if not _is_language_model(source.config):
         return Prompt(None)
     questions = _questions(scorer)

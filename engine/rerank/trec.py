@@ -6,6 +6,7 @@ from urllib.parse import quote
 
 from engine import files
 from engine.rerank.groups import Group, Item
+from engine.rerank.judgements import trec_order
 
 
 def _id(item: Item) -> str:
@@ -35,14 +36,18 @@ class Lines:
     def __call__(self, group: Group, scores: Sequence[float]) -> tuple[str, str]:
         """The group's lines of the run, and of the qrels."""
         query, docs = self.ids(group)
-        ranked = sorted(zip(scores, docs, strict=True), reverse=True)  # ties fall as in trec_eval
-        run = "".join(f"{query} Q0 {doc} {rank} {score!r} zeroloop\n" for rank, (score, doc) in enumerate(ranked, 1))
+        ranked = enumerate(trec_order(scores, docs), 1)
+        run = "".join(f"{query} Q0 {docs[at]} {rank} {scores[at]!r} zeroloop\n" for rank, at in ranked)
         if not any(group.grades):  # trec_eval would count a query with no positive as 0
             return run, ""
-        seen = Counter(docs)
-        missed = [_unique(f"missed-{at}", seen) for at in range(len(group.missed))]
-        qrels = "".join(f"{query} 0 {doc} {grade}\n" for doc, grade in zip(docs + missed, group.grades, strict=True))
-        return run, qrels
+        return run, "".join(f"{query} 0 {doc} {grade}\n" for doc, grade in qrels(group, docs).items())
+
+
+def qrels(group: Group, ids: list[str]) -> dict[str, int]:
+    """The group's grades by the `ids` of its documents. The positives that it missed get ids that are not those."""
+    seen = Counter(ids)
+    missed = [_unique(f"missed-{at}", seen) for at in range(len(group.missed))]
+    return dict(zip(ids + missed, group.grades, strict=True))
 
 
 def _scaled(values: Sequence[float]) -> list[float]:
