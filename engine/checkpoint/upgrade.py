@@ -18,7 +18,13 @@ _ADDED_IN_FORMAT_2: dict[str, Any] = {
     "quantize": None,
     "sparse_backward": False,
 }
-_ADDED_SINCE: dict[str, Any] = {}
+_ADDED_SINCE: dict[str, Any] = {
+    "ignore_fields": ["step_loss_mask", "loss_mask", "trainable", "masked"],
+    "accept": [
+        *("header-guess", "ids-as-texts", "left-out", "long-prompts", "loose-names", "no-template", "odd-labels"),
+        *("raw-cells", "special-tokens", "swift-labels", "template", "unknown-characters", "unread-fields"),
+    ],
+}
 FORMER_SETTINGS = _ADDED_IN_FORMAT_2 | _ADDED_SINCE
 
 _SHAPE_THE_ADAPTER = ("train_turn_ends",)  # so they go with the weights into a new run
