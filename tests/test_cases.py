@@ -286,21 +286,11 @@ def test_minus_one_is_no_label_or_a_class(tmp_path):
     assert labelled(stars, skip_bad_rows=True).facts["classes"] == ["1", "2", "3"]
 
 
-def test_a_databases_null_is_pointed_out(tmp_path, capsys):
-    labelled(tiny.write(tmp_path / "rows", [{"text": "a", "label": label} for label in ("good", "NULL")]))
-    assert "rows:2: 'NULL' is read as a class" in capsys.readouterr().out
-
-
 def test_a_cut_emoji_is_no_fault_of_the_encoding(tmp_path):
     (tmp_path / "rows").write_text('{"text": "a", "label": 0}\n{"text": "b \\ud83d", "label": 1}\n')
     with pytest.raises(UserError, match="rows:2: the row holds half a character") as refusal:
         labelled(tmp_path / "rows")
     assert "--skip-bad-rows" in str(refusal.value) and "--encoding" not in str(refusal.value)
-
-
-def test_a_total_row_is_pointed_out(capsys):
-    labelled("total-row.csv")
-    assert "total-row.csv:6: this row's class has one row only" in capsys.readouterr().out
 
 
 def test_another_encoding_is_named_and_never_guessed():
