@@ -109,6 +109,22 @@ def test_a_workbook_whose_errors_cannot_be_seen_is_refused_if_it_may_have_any(tm
         texts(workbook(tmp_path / "b", Data=[["text"], [0.15]]))
 
 
+def test_a_merged_cell_stands_in_each_of_its_rows(tmp_path):
+    path = workbook(tmp_path / "a.xlsx", Data=[["My title"], ["prompt", "text"], ["a", "b"], [None, "c"]])
+    book = openpyxl.load_workbook(path)
+    book.active.merge_cells("A1:B1")
+    book.active.merge_cells("A3:A4")
+    book.save(path)
+    assert list(records(path)) == [{"prompt": "a", "text": "b"}, {"prompt": "a", "text": "c"}]
+
+
+def test_rows_above_a_header_are_not_dropped_unasked(tmp_path):
+    (tmp_path / "a.csv").write_text("cat\ntext\ndog\n")
+    with pytest.raises(UserError, match="lies above the header"):
+        texts(tmp_path / "a.csv")
+    assert texts(tmp_path / "a.csv", accept=("header-guess",)) == ["dog"]
+
+
 def test_sheets(tmp_path):
     rows = [["text"], ["a"]]
     assert texts(workbook(tmp_path / "a", **{"Train set": rows, "Test set": [["text"], ["b"]]})) == ["a"]

@@ -235,6 +235,16 @@ def _find_header(head: list[Record], hints: Hints) -> int | None:
     return None
 
 
+def _doubt_rows_above(head: list[Record], header_at: int, hints: Hints) -> None:
+    """A title or a note is passed over. A row that fills the table's width may be data."""
+    *above, header = _cells(head[: header_at + 1])
+    width = sum(bool(cell.strip()) for cell in header)
+    for cells in above:
+        if sum(bool(cell.strip()) for cell in cells) == width:
+            problem = f"{shown(cells)} lies above the header {shown(header)}, and is not read"
+            hints.doubt(Doubt("header-guess", problem, "put the header first"))
+
+
 def named(path: Path, rows: Iterator[Record], hints: Hints, how_split: str = "") -> Iterator[Record]:
     """Rows of cells as records: dicts where there is a header, else lists."""
     rows, ahead = itertools.tee(rows)
@@ -249,6 +259,8 @@ def named(path: Path, rows: Iterator[Record], hints: Hints, how_split: str = "")
         yield above, BadRow(f"{shown(cells[0])} stands alone: delete a title, or add a header below it")
     elif header_at is None:
         header_at = _find_header(head, hints)
+    else:
+        _doubt_rows_above(head, header_at, hints)
     if header_at is None:
         header_cells: list[str] = []
         width, _ = usual_width(head)

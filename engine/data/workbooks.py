@@ -30,6 +30,7 @@ def records(path: Path, hints: Hints) -> Iterator[Record]:
     if "raw-cells" not in hints.accept:
         if _is_xlsx(path):
             rows = _as_shown(path, name, rows)
+            _fill_merged(rows, workbook.get_sheet_by_name(name).merged_cell_ranges or [])
         elif _may_hide_something(rows):
             problem = "only in .xlsx can its empty cells and fractions be told from errors and percentages"
             hints.doubt(Doubt("raw-cells", problem, "save it as .xlsx"))
@@ -107,6 +108,14 @@ def _as_shown(path: Path, sheet: str, values: list[list[Any]]) -> list[list[Any]
     for (row, column), text in shown.items():
         rows[row][column] = text
     return rows
+
+
+def _fill_merged(rows: list[list[Any]], ranges: list[tuple[tuple[int, int], tuple[int, int]]]) -> None:
+    """A cell that is merged downwards stands in each of its rows. One that spans columns is a title."""
+    for (top, left), (bottom, right) in ranges:
+        for cells in rows[top + 1 : bottom + 1]:
+            if left == right < len(cells) and any(cell != "" for cell in cells):
+                cells[left] = rows[top][left]
 
 
 def _special_text(cell: Any, is_formula: bool) -> str | None:
