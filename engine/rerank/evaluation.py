@@ -104,8 +104,7 @@ class _Scoring:
     def _tell_of_cuts(self, counts: Counter[str], among: str) -> None:
         if counts["tokens cut"]:
             spec = self.builder.spec
-            is_capped = spec.max_query_length or not spec.spares_query
-            query_limit = f", of which a query may take {self.builder.query_cap}" if is_capped else ""
+            query_limit = f", of which a query may take {self.builder.query_cap}" if spec.caps_every_query else ""
             log.warn_once(
                 f"scoring cut {counts['sequences cut']:,} of {among}, by {counts['tokens cut']:,} tokens in all: "
                 f"--max-length is {spec.max_length}{query_limit}"

@@ -167,7 +167,7 @@ class InputBuilder:
 
     def _query_limit(self, runs: list[Run]) -> int:
         """The query's cap, or all the room that the rest of the sequence leaves if that is more."""
-        if self.spec.max_query_length or not self.spec.spares_query:
+        if self.spec.caps_every_query:
             return self.query_cap
         cap = self.query_cap
         query = _length([run for run in runs if run.field == "query"])

@@ -35,6 +35,11 @@ class Spec:
     stock_truncation: bool = False  # a pair that fits is whole, and the rest are cut as published rerankers cut them
 
     @property
+    def caps_every_query(self) -> bool:
+        """Whether a long query is cut even where its pair fits."""
+        return bool(self.max_query_length) or not self.spares_query
+
+    @property
     def fingerprint(self) -> str:
         """Stored runs hold this, so a field that is not set must leave it as it is."""
         return files.digest({name: value for name, value in vars(self).items() if value})[:16]
