@@ -231,7 +231,7 @@ def test_a_run_that_goes_on_from_an_adapter_keeps_its_template_and_names_another
         2,
         common | {"chat_template": tmp_path / "own.jinja", "out": tmp_path / "first"},
         going_on | {"out": tmp_path / "second"},
-        going_on | {"model": model("llama", seed=1), "out": tmp_path / "elsewhere"},
+        going_on | {"model": model("llama", seed=1), "allow_mismatch": True, "out": tmp_path / "elsewhere"},
     )
     assert (second.out / "last/chat_template.jinja").read_text() == template
     ended, began = ([row["dev/loss"] for row in rig.history(run.out) if "dev/loss" in row] for run in (first, second))
