@@ -124,6 +124,8 @@ def test_llamaindex_has_queries_a_corpus_and_qrels_in_one_object(tmp_path, capsy
     (tmp_path / "dev.json").write_text(json.dumps(whole))
     (dev,) = data.load(Embedding(train=(str(path),), dev=(str(tmp_path / "dev.json"),)), ALONE).dev.values()
     assert sorted(doc.id for doc in dev.corpus) == ["n0", "n1", "n2", "n3"]
+    rows = examples(tmp_path / "dev.json").groups
+    assert [doc.id for doc in mining.own_documents(rows)] == ["n0", "n1", "n2", "n3"]
     assert "not read" not in capsys.readouterr().out
     whole["relevant_docs"]["q1"] = ["n9"]
     with pytest.raises(UserError, match="the id n9 is not in the corpus"):

@@ -134,6 +134,11 @@ class Groups(Sequence[Group]):
         first, *others = self.rows.facts["instructions"]
         return None if others else first
 
+    def inline_corpus(self) -> list[Item]:
+        """The documents of a file that holds its own corpus, whether a query lists them or not."""
+        bodies = self.rows.db.execute("SELECT body FROM inline_corpus") if self.rows.facts.get("has_corpus") else ()
+        return [_item(self.rows, orjson.loads(body)) for (body,) in bodies]
+
     def sizes(self) -> Sizes:
         """Of the groups as they were read, before any cut to `depth`."""
         (counts,) = self.rows.db.execute("SELECT counts FROM sizes").fetchone()

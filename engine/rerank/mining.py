@@ -1,6 +1,7 @@
 """First-stage rankings over a corpus, and the rows that are made of them."""
 
 import functools
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -160,10 +161,9 @@ def own_documents(groups: Groups) -> list[Item]:
     """
     docs = {}
     contents = defaultdict(set)
-    for group in groups:
-        for doc in group.docs:
-            docs[identity(doc)] = doc
-            contents[doc.id].add(identity(doc))
+    for doc in itertools.chain((doc for group in groups for doc in group.docs), groups.inline_corpus()):
+        docs[identity(doc)] = doc
+        contents[doc.id].add(identity(doc))
     return [doc if len(contents[doc.id]) == 1 else doc._replace(id=None) for doc in docs.values()]
 
 

@@ -238,6 +238,7 @@ class Reader:
         self.for_retriever = for_retriever
         self.db = builder.db
         self.db.execute("CREATE TEMP TABLE partial (query BLOB, body BLOB, place TEXT)")
+        self.db.execute("CREATE TABLE inline_corpus (body BLOB)")  # a collection's, which no --corpus names
         self.pool = Pool(builder)
         self.cfg = self.pool.cfg
         self.judgements = judgements.Judgements(builder, self.pool)
@@ -367,6 +368,8 @@ class Reader:
         for kind, items in found.texts.items():
             for item in items:
                 self.pool.add(kind, str(item.id), Stored(encode(item), "", ""))
+        self.db.executemany("INSERT INTO inline_corpus VALUES (?)", ((encode(doc),) for doc in found.texts["corpus"]))
+        self.facts["has_corpus"] = True
         for judgement in found.qrels:
             self.judgements.add(judgement, place)
 
