@@ -127,16 +127,17 @@ def test_qrels_with_a_run_count_what_the_retriever_missed(beir):
         read(beir)
 
 
-def test_mining_fusion_and_distillation(beir, model):
+def test_mining_fusion_and_distillation(beir, model, tmp_path_factory):
     mine, qrels = {"recipe": "mine_negatives", "data": beir}, beir / "qrels/train.tsv"
     train = {"model": model("bert"), "train": beir / "taught"}
-    (beir / "strict").write_text("earlier")
+    earlier = tmp_path_factory.mktemp("mined") / "strict"
+    earlier.write_text("earlier")
     bm25, windowed, taught, strict, lists, fused, positives_only, dry, *distilled = rig.launch(
         2,
         mine | {"out": beir / "bm25", "window": (1, 4)},
         mine | {"out": beir / "windowed", "window": (3, 3), "run": beir / "run"},
         mine | {"out": beir / "taught", "teacher": model("bert", seed=1), "margin": -99},
-        mine | {"out": beir / "strict", "teacher": model("bert"), "margin": 99},
+        mine | {"out": earlier, "teacher": model("bert"), "margin": 99},
         mine | {"out": beir / "lists", "top_k": 1},
         {"recipe": "score_rerank", "model": model("bert"), "data": qrels, "run": beir / "run", "fuse": 1},
         train | {"train": beir},
