@@ -24,6 +24,7 @@ _ADDED_SINCE: dict[str, Any] = {
         *("header-guess", "ids-as-texts", "left-out", "long-prompts", "loose-names", "no-template", "odd-labels"),
         *("raw-cells", "special-tokens", "swift-labels", "template", "unknown-characters", "unread-fields"),
     ],
+    "one_positive": True,
 }
 FORMER_SETTINGS = _ADDED_IN_FORMAT_2 | _ADDED_SINCE
 

@@ -183,10 +183,14 @@ class _Export:
         """How to load the export, and where other tools would score otherwise."""
         spec = self.spec
         also = " or `sentence_transformers.CrossEncoder`" if self._suits_sentence_transformers else ""
+        cuts = f", and may where a pair is over {spec.max_length} tokens"
+        if spec.caps_every_query:
+            cuts += f" or a query over {self.ours.builder.query_cap}"
+        elif spec.stock_truncation and not spec.template:  # which is the tokenizer's own longest_first
+            cuts = ""
         sentences = [
             f"Rank with `engine.rerank.Reranker`{also}.",
-            f"A stock tokenizer call gives other ids where a query is over {self.ours.builder.query_cap} tokens, "
-            f"where a pair is over {spec.max_length}, and where a text holds a special token.",
+            f"A stock tokenizer call gives other ids where a text holds a special token{cuts}.",
         ]
         if not self._stock_ids_agree():
             sentences.append(
