@@ -1,5 +1,6 @@
 """A clean job prints no warning, and leaves no thread that could abort its exit."""
 
+import logging
 import os
 import re
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 from engine import distributed
 from engine.launching import rank_variables
 
+import pytest
 import rig
 
 
@@ -39,3 +41,9 @@ def test_a_clean_run_in_a_new_process_prints_no_warning(model, rows, tmp_path):
     output = (tmp_path / "log").read_text().replace(str(tmp_path), "")
     assert output.startswith("train: ")
     assert not re.findall("(?im)^.*(?:warn|fail|error|deprecat).*$", output)
+
+
+def test_bitsandbytes_is_quiet_about_the_kernel_that_it_looks_for_on_some_cpus():
+    ops = pytest.importorskip("bitsandbytes.backends.cpu.ops")
+    distributed.quiet()
+    assert not ops.logger.isEnabledFor(logging.WARNING)
