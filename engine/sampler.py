@@ -91,6 +91,15 @@ def mega_batches(sampler: Sampler, start: int, end: int) -> Iterator[list[int]]:
     return itertools.islice(from_epoch(epoch), done_in_epoch, done_in_epoch + max(0, end - start))
 
 
+def share(rows: Sequence[int], rank: int, ranks: int) -> tuple[list[int], float]:
+    """A rank's rows of a mega-batch, and the factor that turns their summed loss into the mega-batch's mean.
+
+    Every rank must go through forward and backward, so one that would have no row gets filler, with a factor of 0.
+    """
+    own = list(rows[rank::ranks])
+    return (own, ranks / len(rows)) if own else ([rows[0]], 0.0)
+
+
 def deal(costs: Sequence[float], ranks: int) -> list[list[int]]:
     """Share out positions in `costs`, dearest first to the idlest rank, so that the ranks finish together."""
     shares: list[list[int]] = [[] for _ in range(ranks)]

@@ -63,6 +63,18 @@ def test_the_readmes_loop_resumes_needs_no_peft_and_changes_nothing_global(tmp_p
     assert store.verify(tmp_path / "broken/runs/plain")["engine"]["global_steps"] == 40
 
 
+def test_the_readmes_loop_gives_every_rank_a_row_in_a_short_last_batch(tmp_path, monkeypatch):
+    loop = README_LOOP.replace("256", "9").replace("batch_size=32", "batch_size=4").replace("end=40", "end=6")
+    # Like a transformer, this model can't reshape an empty batch.
+    fussy = "model.register_forward_pre_hook(lambda _, args: args[0].view(len(args[0]), -1))\noptimizer ="
+    weights = []
+    for ranks in (1, 2):
+        (tmp_path / str(ranks)).mkdir()
+        monkeypatch.chdir(tmp_path / str(ranks))
+        weights.append(rig.on_ranks(ranks, _exec, loop.replace("optimizer =", fussy))[0])
+    rig.assert_close(weights[1], {name: torch.tensor(values) for name, values in weights[0].items()})
+
+
 def _engine(stage, seed, schedule):
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(4, 3000), nn.BatchNorm1d(3000), nn.Linear(3000, 1))

@@ -154,6 +154,7 @@ def test_a_table_gives_a_line_for_each_row_or_is_refused(name, keys, embedder, p
     assert "--skip-bad-rows" in refused(embedder, CASES / name)
     found = predict(embedder, CASES / name, "--skip-bad-rows")
     assert [list(line)[-1] for line in found] == keys.split()
+    assert "with-id" not in name or [line["id"] for line in found] == ["1", "2", "3"]
 
 
 def test_every_file_of_a_folder_is_answered(embedder, predict):

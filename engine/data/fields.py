@@ -38,6 +38,8 @@ class Columns:
     def __call__(self, record: Any) -> Any:
         """The record with its fields renamed. A row with no header stays a list unless its columns are mapped."""
         if isinstance(record, BadRow):
+            if record.record is not None:
+                record.record = self(record.record)
             raise record
         if not isinstance(record, dict | list):
             raise BadRow("a row must be an object with named fields")

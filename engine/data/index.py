@@ -13,7 +13,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from engine import files, log
+from engine import files, log, outputs
 from engine.data import containers, fields, jsons, parallel, sources
 from engine.data.doubts import Doubt
 from engine.data.tables import Hints, Record
@@ -110,6 +110,7 @@ class Builder:
         self.needs_columns = split != "dev"  # whether each entry of --columns must apply; a dev set may have our names
         self.facts: dict[str, Any] = {"formats": [], "notes": [], "warnings": {}}  # a format may add its own
         self.prose = False  # whether a .txt file with no header holds one text a line
+        self.on_skip: Callable[[str, Any], None] | None = None  # is given a skipped row's message and record
         self.problems: list[str] = []
         self.has_good_rows = False
         self.is_misread = False
@@ -213,6 +214,8 @@ class Builder:
         message = _printable(f"{place}: {problem}")
         if self.cfg.skip_bad_rows:
             self.db.execute("INSERT INTO skipped VALUES (?)", (message,))
+            if self.on_skip:
+                self.on_skip(message, problem.record)
             return
         self.problems.append(message)
         self.is_misread |= isinstance(problem, Misread)
@@ -290,10 +293,8 @@ class Rows(Sequence[Any]):
         return self._column("place", index)
 
     def refuse_overwriting(self, path: str) -> None:
-        """Refuse an output that is one of the files that these rows came from."""
-        inputs = (os.path.realpath(file) for (file,) in self.db.execute("SELECT path FROM watched"))
-        if os.path.realpath(path) in inputs:
-            raise UserError(f"{path} is one of the input files: write to another")
+        """`outputs.refuse_overwriting`, with the files and folders that these rows came from."""
+        outputs.refuse_overwriting(path, [name for (name,) in self.db.execute("SELECT path FROM watched")])
 
     def report(self, name: str, counts: str) -> None:
         """Say what was recognised, found and left out."""

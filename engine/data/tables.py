@@ -284,6 +284,7 @@ def named(path: Path, rows: Iterator[Record], hints: Hints, how_split: str = "")
         elif len(cells) < fewest or "".join(cells[width:]).strip():
             yield number, BadRow(f"{len(cells)} cells, where the table has {width}{how_split}")
         elif not ERRORS.isdisjoint(cells) and (error := _error_in(cells, header, hints)):
+            error.record = dict(zip(header, cells, strict=False)) if header else cells[:width]
             yield number, error
         elif not header:
             yield number, cells[:width]

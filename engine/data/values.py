@@ -18,6 +18,8 @@ _MESSAGE_FIELDS = (("role", "content"), ("role", "tool_calls"), ("from", "value"
 class BadRow(Exception):
     """What is wrong with one row. Whoever catches it knows the file and the line."""
 
+    record: Any = None  # the row, where its fields could be told apart
+
 
 class ClassNumber(int):
     """A label of a data set that stores its classes as numbers, and their `names` beside them."""

@@ -9,6 +9,7 @@ from typing import Any
 from engine import files, log, outputs
 from engine.data import index
 from engine.data.index import Builder, Rows
+from engine.data.values import BadRow
 from engine.errors import UserError
 from engine.serving import tasks
 from engine.serving.request import Prediction, Predictor, Record, Request
@@ -21,36 +22,35 @@ _IS_BAD = 1  # the tag of a row that only keeps a bad one's place
 _SUFFIXES = ("", ".jsonl", ".ndjson", ".json", ".txt")
 
 
+def _ids(record: Record | None) -> dict[str, Any]:
+    return {name: record[name] for name in _IDS if name in record} if isinstance(record, dict) else {}
+
+
 class _Reader:
     """Fills an index with one row for each record: its `ids`, and its `input` or else its `error`."""
 
     def __init__(self, builder: Builder, predictor: Predictor) -> None:
         self.builder = builder
         self.predictor = predictor
-        self.skipped = 0
-        self.ids: dict[str, Any] = {}  # of the record that is being taken, which may turn out bad
 
     def read(self, sources: Sequence[str]) -> None:
         self.builder.prose = True
+        self.builder.on_skip = self._keep_place
         for source in sources:
             self.builder.read(source, {*self.predictor.names, *_IDS}, self._take)
-        self._keep_places()
 
     def _take(self, record: Record, place: str) -> None:
-        self._keep_places()
-        ids = {name: record[name] for name in _IDS if name in record} if isinstance(record, dict) else {}
-        index.encode(ids)  # which refuses what can't be written
-        self.ids = ids
-        self.builder.add({"ids": ids, "input": self.predictor.read(record, place, self.builder)}, place)
-        self.ids = {}
+        try:
+            self.builder.add({"ids": _ids(record), "input": self.predictor.read(record, place, self.builder)}, place)
+        except BadRow as problem:
+            problem.record = record
+            raise
 
-    def _keep_places(self) -> None:
-        """Add a row for each that has been skipped since the last call."""
-        problems = self.builder.db.execute("SELECT problem FROM skipped WHERE rowid > ?", (self.skipped,)).fetchall()
-        for (problem,) in problems:
-            self.builder.add({"ids": self.ids, "error": problem}, "", _IS_BAD)
-            self.ids = {}
-        self.skipped += len(problems)
+    def _keep_place(self, error: str, record: Record | None) -> None:
+        try:
+            self.builder.add({"ids": _ids(record), "error": error}, "", _IS_BAD)
+        except BadRow:  # the ids are what can't be written
+            self.builder.add({"ids": {}, "error": error}, "", _IS_BAD)
 
 
 class Inputs(Sequence[Any]):
