@@ -12,6 +12,7 @@ from engine.distributed import World
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 E = TypeVar("E")
 _CALLS_A_CHUNK = 8  # about so many on each rank, between two checks for a stop
@@ -38,17 +39,24 @@ def _chunks(examples: Sequence[object], encoder: Encoder[T], budget: int, ranks:
 
 
 @contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """No dropout and no graph. Afterwards each module has its own mode again, so a frozen teacher stays as it was."""
-    were_training = [module for module in model.modules() if module.training]
-    if were_training:
-        model.eval()
+def keeping_modes(model: nn.Module) -> Iterator[None]:
+    """After the block each module is in its own mode again, so a frozen teacher stays as it was."""
+    modes = [(module, module.training) for module in model.modules()]
     try:
-        with torch.no_grad():  # not inference_mode, after which a ZeRO-3 step raises
-            yield
+        yield
     finally:
-        for module in were_training:
-            module.training = True
+        for module, was_training in modes:  # parents first, since `train` sets their children too
+            if module.training != was_training:
+                module.train(was_training)
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """No dropout, no graph, and no cuDNN attention, which plans anew for each shape."""
+    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with keeping_modes(model), sdpa_kernel(kernels), torch.no_grad():  # after inference_mode a ZeRO-3 step raises
+        model.eval()
+        yield
 
 
 def predict_shares(

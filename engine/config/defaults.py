@@ -102,8 +102,6 @@ def resolve(
     cfg = replace(cfg, **known | cfg.resolved())
     if cfg.zero == 0 and (cfg.precision == "fp16" or cfg.offload):
         raise UserError("--zero 0 can't train with --offload, or in fp16 (DeepSpeed skips the scaling): use --zero 1")
-    if cfg.zero == 3 and cfg.compile:
-        raise UserError("--compile does not work on ZeRO-3's partitioned layers: leave it out, or use --zero 2")
 
     longest_call = replace(cfg, max_length=sequences * known["max_length"])
     plan = plan_memory(longest_call, source, world, cpu_tokens)

@@ -23,6 +23,6 @@ class Sharding(Settings):
     zero: Literal[0, 1, 2, 3] | None = flag(None, "ZeRO stage. None: the lowest of 1 to 3 that fits.", free=True)
     offload: bool = flag(False, "Keep the optimizer, and at stage 3 the weights, in host memory.", free=True)
     grad_checkpoint: bool | None = flag(None, "Recompute activations. None: where memory is short.", free=True)
-    compile: bool = flag(False, "Fuse the layers' kernels with torch.compile, which needs a compiler.", free=True)
+    compile: bool | None = flag(None, "torch.compile each layer. None: on a GPU, if the run repays it.", free=True)
     deterministic: bool = flag(False, "Use deterministic CUDA kernels, for bit-identical runs.", free=True)
     ds_config: str | None = flag(None, "A DeepSpeed JSON file; flags win over it.", path=True)

@@ -19,7 +19,7 @@ from engine.errors import UserError
 import pydantic
 
 T = TypeVar("T")
-_PLANNABLE = ("zero", "micro_tokens", "grad_checkpoint")
+_PLANNABLE = ("zero", "micro_tokens", "grad_checkpoint", "compile")
 _OF_ONE_JOB = ("max_minutes",)
 _OF_ONE_RUN = ("out", "trust_remote_code", "allow_pickle", "allow_mismatch")  # consent is not handed on
 

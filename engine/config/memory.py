@@ -77,7 +77,7 @@ def _lowest_stage(cfg: Options, footprint: Footprint, ranks: int, memory: float)
     """Stage 1 is the fastest: it reduces gradients once a step, where 2 and 3 do so after every micro-batch."""
     if ranks == 1 and not cfg.offload:  # there is nobody to share with
         return 1
-    stages: list[Stage] = [1, 2] if cfg.quantize or cfg.compile else [1, 2, 3]
+    stages: list[Stage] = [1, 2] if cfg.quantize else [1, 2, 3]
     fitting = (s for s in stages if sum(_state(cfg, footprint, s, ranks).values()) < STATE_SHARE * memory)
     return next(fitting, stages[-1])
 

@@ -8,7 +8,7 @@ from typing import Any
 from engine import log
 from engine.config import DTYPES, Lora, Options
 from engine.config.memory import Footprint
-from engine.packing import FAMILIES, attention, blocks, norms
+from engine.packing import Path, blocks
 from engine.patterns import matches
 
 import peft
@@ -57,7 +57,7 @@ class _Kernels:
         if unfused and not dropout:  # each head's keys and values, the output, and the attention weights
             kept = [query.clone(), query.clone(), query.clone(), out]
             kept.append(query.new_empty(heads, length, min(length, blocks.LONGEST_UNFUSED)))
-        elif dropout or not self.varlen:
+        elif not self.varlen:
             if dropout or self.device.type == "cuda":  # each query head gets its own keys and values
                 kept[1:3] = [query.clone(), query.clone()]
             if self.packed:  # the blocks' output is copied back into the row
@@ -73,11 +73,6 @@ class _Kernels:
         for part in model.modules():
             if isinstance(part, PreTrainedModel):  # an encoder and a decoder may each have a copy of the config
                 part.config._attn_implementation = _ATTENTION
-        if self.packed:
-            norms.fuse_norms(model, self.device)
-        for name, module in list(model.named_modules()):
-            if isinstance(module, norms.FusedRMSNorm):  # like a layer norm, it saves only its input
-                model.set_submodule(name, nn.LayerNorm(len(module.weight), bias=False, dtype=module.weight.dtype))
 
 
 class _Counted(Exception):
@@ -179,11 +174,14 @@ def _count(config: PreTrainedConfig, parameters: int, cfg: Options, kernels: _Ke
 def count(config: PreTrainedConfig, parameters: int, cfg: Options, device: torch.device) -> Footprint:
     """The footprint of a model with this config and so many parameters, trained as `cfg` says on `device`."""
     text = config.get_text_config()
-    packed = cfg.fast and isinstance(cfg, Lora) and text.model_type in FAMILIES  # prompt tuning pads
-    kernels = _Kernels(device, packed, varlen=packed and attention.has_varlen(device, DTYPES[cfg.precision]))
+    can_pack = cfg.fast and isinstance(cfg, Lora)  # prompt tuning pads
+    paths = {Path.choose(config, can_pack, device, DTYPES[cfg.precision])}
+    if hasattr(config, "vision_config"):  # some pad the rows that hold pictures
+        paths.add(Path())
     try:
         with torch.device("meta"), torch.enable_grad():
-            return _count(config, parameters, cfg, kernels)
+            counts = [_count(config, parameters, cfg, _Kernels(device, bool(p.family), p.varlen)) for p in paths]
+        return max(counts, key=lambda footprint: footprint.saved)
     except Exception as error:  # a model's own code, or one whose path depends on its data, as experts' does
         log.warn_once(f"{text.model_type}'s memory can't be counted ({type(error).__name__}), so the plan estimates it")
         return Footprint.assumed(cfg, parameters, text.hidden_size, text.num_hidden_layers)

@@ -1,6 +1,8 @@
 """LoRA's linear layer in fewer passes over the activations."""
 
-from typing import Any
+from typing import Any, NamedTuple
+
+from engine.packing.layers import hook_tables
 
 import peft
 import torch
@@ -12,52 +14,77 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float) -> Tensor:
-        low = (x @ a.T).mul_(scale)
-        ctx.save_for_backward(x, weight, a, b, low)
+        rows = x.reshape(-1, x.shape[-1])
+        low = rows.mm(a.t())
+        ctx.save_for_backward(rows, weight, a, b, low)
         ctx.scale = scale
-        return nn.functional.linear(x, weight, bias).addmm_(low, b.T)
+        out = nn.functional.linear(x, weight, bias)
+        out.view(-1, out.shape[-1]).addmm_(low, b.t(), alpha=scale)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, a, b, low = ctx.saved_tensors
-        grad_low = (grad @ b).mul_(ctx.scale)
-        grad_x = (grad @ weight).addmm_(grad_low, a) if ctx.needs_input_grad[0] else None
-        grad_a = grad_low.T @ x
-        grad_b = grad.T @ low
+        rows, weight, a, b, low = ctx.saved_tensors
+        grad_rows = grad.reshape(-1, grad.shape[-1])
+        grad_low = torch.addmm(low, grad_rows, b, beta=0, alpha=ctx.scale)  # scaled within the product
+        grad_a = grad_low.t().mm(rows)
+        grad_b = torch.addmm(b, grad_rows.t(), low, beta=0, alpha=ctx.scale)
+        grad_x = None
+        if ctx.needs_input_grad[0]:
+            grad_x = grad_rows.mm(weight).addmm_(grad_low, a).view(*grad.shape[:-1], weight.shape[1])
         return grad_x, None, None, grad_a, grad_b, None
 
 
-def _merging_pays(rows: Tensor, weight: Tensor) -> bool:
+def _merging_pays(x: Tensor, weight: Tensor) -> bool:
     """With no graph and many rows, the low-rank term is cheaper to add to W. Half precision would round it away."""
-    return not torch.is_grad_enabled() and weight.dtype == torch.float32 and len(rows) > min(weight.shape)
+    return not torch.is_grad_enabled() and weight.dtype == torch.float32 and x.shape[:-1].numel() > min(weight.shape)
+
+
+class _Plain(NamedTuple):
+    """A layer's parts, looked up once: that would cost the host more than a call's arithmetic."""
+
+    name: str
+    base: nn.Linear
+    a: nn.Linear
+    b: nn.Linear
+    dropout: nn.Module
+    hooks: list[dict[int, Any]]  # a user's hook on a part must fire, so the part is then called
 
 
 class FusedLinear(peft.tuners.lora.Linear):
     """PEFT's layer, with its weights and its results. Whatever is not plain LoRA is left to PEFT's own code."""
 
     fused = True
+    _plain: _Plain | None = None
+
+    def update_layer(self, *args: Any, **kwargs: Any) -> None:
+        """Add an adapter. The fused path is for a layer with one, that has no bias or variant."""
+        super().update_layer(*args, **kwargs)
+        self._plain = None
+        name, *others = self.lora_A
+        if type(self.base_layer) is nn.Linear and not others and not self.lora_variant and not self.lora_bias[name]:
+            parts = self.base_layer, self.lora_A[name], self.lora_B[name], self.lora_dropout[name]
+            self._plain = _Plain(name, *parts, hook_tables(parts))
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """The base layer's output plus the adapter's."""
-        if args or kwargs or torch.compiler.is_compiling() or not self._is_plain():
+        plain = self._plain
+        if args or kwargs or plain is None or not self._is_active(plain):
             return super().forward(x, *args, **kwargs)
-        name = self.active_adapters[0]
-        base = self.base_layer
-        rows = x.reshape(-1, x.shape[-1])
-        a = self.lora_A[name].weight
-        b = self.lora_B[name].weight
-        if _merging_pays(rows, base.weight):
-            return nn.functional.linear(x, base.weight.addmm(b, a, alpha=self.scaling[name]), base.bias)
-        out = _Fused.apply(rows, base.weight, base.bias, a, b, self.scaling[name])
-        return out.view(*x.shape[:-1], out.shape[-1])
+        scale = self.scaling[plain.name]
+        if torch.compiler.is_compiling():  # the compiler fuses what it can
+            return plain.base(x) + plain.b(plain.a(plain.dropout(x)) * scale)
 
-    def _is_plain(self) -> bool:
-        """Whether this is one active adapter, with no dropout, bias or variant, on a frozen `nn.Linear`."""
-        if type(self.base_layer) is not nn.Linear or self.lora_variant or self.merged or self.disable_adapters:
-            return False
-        if list(self.lora_A) != self.active_adapters or len(self.lora_A) != 1:
-            return False
-        name = self.active_adapters[0]
-        drops = self.training and getattr(self.lora_dropout[name], "p", 0)
-        base_trains = any(parameter.requires_grad for parameter in self.base_layer.parameters())
-        return not drops and not base_trains and self.lora_B[name].bias is None
+        weight, bias, a, b = plain.base.weight, plain.base.bias, plain.a.weight, plain.b.weight
+        base_trains = weight.requires_grad or (bias is not None and bias.requires_grad)
+        drops = self.training and type(plain.dropout) is not nn.Identity and plain.dropout.p
+        if base_trains or drops or any(plain.hooks):
+            return super().forward(x)
+        if _merging_pays(x, weight):
+            return nn.functional.linear(x, weight.addmm(b, a, alpha=scale), bias)
+        return _Fused.apply(x, weight, bias, a, b, scale)
+
+    def _is_active(self, plain: _Plain) -> bool:
+        """Whether that adapter is on and not merged, and the layer under it has not been replaced."""
+        is_on = not self._disable_adapters and self._active_adapter in (plain.name, [plain.name])
+        return is_on and not self.merged_adapters and self._modules["base_layer"] is plain.base

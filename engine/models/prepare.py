@@ -7,8 +7,9 @@ from engine import log, zero
 from engine.config import DTYPES, Options
 from engine.distributed import seed_everything
 from engine.errors import UserError
-from engine.models import compiling, freeze, parts, quantize
+from engine.models import freeze, parts, quantize
 from engine.models.fused import FusedLinear
+from engine.packing import layers
 from engine.packing.dropout import Dropout
 from engine.patterns import matches
 
@@ -36,7 +37,7 @@ def ready(module: ModuleT, cfg: Options) -> ModuleT:
         if cfg.grad_checkpoint:
             _recompute_activations(model)
     if cfg.compile:
-        compiling.compile_layers(module)
+        _compile(module, model)
     if cfg.zero in (1, 2):
         _refuse_separate_experts(module)
     if cfg.zero == 3:
@@ -45,6 +46,17 @@ def ready(module: ModuleT, cfg: Options) -> ModuleT:
         zero.gather_without_copies()
     seed_everything(cfg.seed)
     return module
+
+
+def _compile(module: nn.Module, model: PreTrainedModel | None) -> None:
+    """A packed model is compiled now, by its start-up check. Any other is compiled at its first call."""
+    packer = getattr(model, "packer", None)
+    compiled = layers.compile_layers(module, only_packed=packer is not None)
+    if compiled is None:
+        raise UserError("--compile finds no layers of transformers' in this model: leave it out")
+    problem = packer and packer.check(model)
+    if problem:
+        compiled.give_up(problem)
 
 
 def _units(module: nn.Module) -> Iterator[nn.Module]:

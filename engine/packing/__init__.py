@@ -1,6 +1,6 @@
 """The fast paths: no padding, no repeated prefix, no unread position."""
 
-from engine.packing.families import FAMILIES, Family, first_position
+from engine.packing.families import FAMILIES, Family, Path, first_position
 from engine.packing.packer import Packer, Tokens, pad, padding_id, shared_prefix
 
-__all__ = ["FAMILIES", "Family", "Packer", "Tokens", "first_position", "pad", "padding_id", "shared_prefix"]
+__all__ = ["FAMILIES", "Family", "Packer", "Path", "Tokens", "first_position", "pad", "padding_id", "shared_prefix"]

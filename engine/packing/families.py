@@ -1,9 +1,13 @@
-"""The kinds of model that can take packed rows, and where their layers are."""
+"""The kinds of model that can take packed rows, where their layers are, and the path that a model takes."""
 
 import re
 from typing import NamedTuple
 
-from transformers import PreTrainedConfig
+from engine.packing import varlen
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 
 class Family(NamedTuple):
@@ -12,6 +16,10 @@ class Family(NamedTuple):
     layers: str  # the list of layers, from the backbone
     causal: bool
     per_token: tuple[str, ...]  # parts of a layer that no other position depends on once it is the last
+
+    def backbone(self, model: PreTrainedModel) -> nn.Module:
+        """The model without its head and its towers."""
+        return model.get_decoder() if self.causal else model.base_model
 
 
 _BERT = Family("encoder.layer", False, ("attention.self.query", "attention.output", "intermediate", "output"))
@@ -31,6 +39,24 @@ FAMILIES = {
     "phi3": Family("layers", True, ("self_attn.o_proj", "mlp")),
     "modernbert": Family("layers", False, ("attn.Wo", "mlp")),
 }
+
+
+class Path(NamedTuple):
+    """How a model's calls are computed. The memory plan and the packer both get it from `choose`."""
+
+    family: Family | None = None  # None where rows are padded
+    varlen: bool = False  # attention is flash attention's variable-length kernel
+
+    @classmethod
+    def choose(cls, config: PreTrainedConfig, fast: bool, device: torch.device, dtype: torch.dtype) -> "Path":
+        """The fastest that this model, device and precision allow. The start-up check may yet reject it."""
+        family = family_of(config) if fast else None
+        if family is None:
+            return cls()
+        text = config.get_text_config()
+        head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        dropout = getattr(text, "attention_dropout", 0) or getattr(text, "attention_probs_dropout_prob", 0)
+        return cls(family, varlen.can_run(device, dtype, head_size, float(dropout)))
 
 
 def family_of(config: PreTrainedConfig) -> Family | None:

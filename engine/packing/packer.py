@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -10,14 +9,15 @@ from typing import Any
 from engine import log
 from engine.batches.sharing import saving, shared_prefix
 from engine.distributed import World, alone
-from engine.packing import attention, norms, rotary, tail, trial
-from engine.packing.families import Family, family_of, first_position
+from engine.packing import attention, layers, tail, trial
+from engine.packing.blocks import Span
+from engine.packing.families import Family, Path, family_of, first_position
 from engine.packing.transfer import to_device
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 Inputs = dict[str, Any]  # the keyword arguments of a model's call
@@ -51,7 +51,7 @@ def pad(rows: Sequence[ArrayLike], filling: int) -> np.ndarray:
 
 
 class Packer:
-    """Lays sequences out for one model. `family` is None where they are padded, which `install` may yet decide.
+    """Lays sequences out for one model. They are padded where its `path` has no family, which `install` may yet decide.
 
     Ranks that deal batches among themselves pass their `world`, so that they all decide alike.
     """
@@ -60,11 +60,15 @@ class Packer:
         self.config = config.get_text_config()
         self.device = device
         self.world = world or alone(device)
-        self.family = family_of(config) if fast else None
-        self.varlen = True  # attention may use torch's variable-length kernel
+        self.path = Path(family_of(config) if fast else None)  # the kernel follows the model's precision, in `install`
         self.mean_pooled = getattr(self.config, "classifier_pooling", None) == "mean"
         if fast and not self.family:
             log.warn_once(f"{self.config.model_type} has no padding-free path, so batches are sorted and padded")
+
+    @property
+    def family(self) -> Family | None:
+        """None where sequences are padded."""
+        return self.path.family
 
     def shape(self, sequences: Sequence[Tokens]) -> tuple[int, int]:
         """What they cost together; see sampler.split."""
@@ -149,11 +153,11 @@ class Packer:
         for name, rows in self._columns(sequences, with_positions=True).items():
             own_parts = [row[..., skip:] for row, skip in zip(rows, shared, strict=True)]
             arrays[name] = np.concatenate(own_parts, axis=-1)[..., None, :]
-        read = np.concatenate([path[sequence.read] for (path, _), sequence in zip(spans, sequences, strict=True)])
+        read = np.concatenate([span.key_index[sequence.read] for span, sequence in zip(spans, sequences, strict=True)])
         arrays["index"] = np.stack([np.arange(len(read)), np.zeros(len(read), np.int64)])
 
-        def layout(spans: list[attention.Span]) -> attention.Layout:
-            return attention.Layout(spans, tokens, family.causal, self.device, self.varlen)
+        def layout(spans: list[Span]) -> attention.Layout:
+            return attention.Layout(spans, tokens, family.causal, self.device, self.path.varlen)
 
         if self.mean_pooled:
             owners = np.repeat(np.arange(len(sequences)), [len(sequence.ids) for sequence in sequences])
@@ -162,100 +166,116 @@ class Packer:
         else:
             is_read = np.zeros(tokens, dtype=bool)
             is_read[read] = True
-            last = layout([(path, asking[is_read[path[asking]]]) for path, asking in spans])
+            last = layout([Span(span.key_index, span.query_positions[is_read[span.query_index]]) for span in spans])
             inputs = self._moved(arrays | {"wanted": np.flatnonzero(is_read), "read": read})
-            inputs["tail"] = tail.ReadPositions(last, inputs.pop("wanted"), inputs.pop("read"), tokens)
+            inputs["tail"] = tail.ReadPositions(last, inputs.pop("wanted"), inputs.pop("read"))
         inputs["layout"] = layout(spans)
+        # transformers hands on a mask that has four axes, where it would build one from the positions.
+        inputs["attention_mask"] = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=self.device)
         first_axis, second_axis = inputs.pop("index")
         return inputs, (first_axis, second_axis)
 
     def install(self, model: PreTrainedModel) -> None:
-        """Collective. Switch a transformers model, with its adapter in place, to packed inputs if that changes nothing.
+        """Collective. Have a transformers model, with its adapter in place, take packed rows beside ordinary ones.
 
-        To find out, the model is moved to the device and run on a few short rows: as it is, then packed with the
-        variable-length kernel, then packed without. Where both differ from the first, it is left to take padded rows.
+        The model is moved to the device and checked. Where its kernel fails that check it gets another, and where
+        that fails too, padded rows.
         """
-        if not self.family:
+        family = self.family
+        if not family:
             return
         self.mean_pooled = self.mean_pooled and hasattr(model, "classifier")  # a bare backbone pools nothing
         torch.nn.Module.to(model, self.device)  # transformers' own `to` refuses some quantised models
+        self.path = Path.choose(model.config, True, self.device, model.dtype)
+        backbone = family.backbone(model)
+        stock_attention = backbone.config._attn_implementation
+        try:
+            _switch(backbone, family)
+        except AttributeError as error:
+            problem: str | None = f"its layers are not where they were: {error}"
+        else:
+            problem = self.check(model)
+        if problem and self.path.varlen:
+            self.path = Path(family)
+            with_kernel = problem
+            problem = self.check(model)
+            if not problem:
+                log.warn_once(f"flash attention's variable-length kernel does not suit this model ({with_kernel})")
+        if problem:
+            self.path = Path()
+            backbone.config._attn_implementation = stock_attention
+            log.warn_once(f"packed rows change what {self.config.model_type} computes ({problem}), so they are padded")
+        else:
+            model.packer = self  # for the check of its compiled layers
+
+    def check(self, model: PreTrainedModel) -> str | None:
+        """Collective. How an installed model's packed calls differ from its ordinary ones on any rank, or None."""
+        assert self.family is not None
+        backbone = self.family.backbone(model)
+        all_layers = backbone.get_submodule(self.family.layers)
         rows = self._trial_rows()
-        with trial.evaluating(model), ExitStack() as undo:
-            expected = self._stock_states(model, rows)
-            problem = self._try_packed(model, self.family, rows, expected, undo)
-            if problem:
-                self.family = None
-                log.warn_once(
-                    f"packed rows change what {self.config.model_type} computes ({problem}), so they are padded"
-                )
-            else:
-                undo.pop_all()
+        problems = []
+        for layer in trial.layers_to_try(self.config, all_layers):
+            with trial.alone(layer, all_layers, backbone, model):
+                expected = self._padded_result(model, layer, rows)
+                try:
+                    problems.append(trial.disagreement(model, self._packed_result(model, layer, rows), expected))
+                except Exception as error:  # the ordinary call has just worked, so packing is the cause
+                    first_line = str(error).partition("\n")[0]
+                    problems.append(f"{type(error).__name__}: {first_line}")
+        return next((problem for theirs in self.world.gather(problems) for problem in theirs if problem), None)
 
     def _trial_rows(self) -> list[Tokens]:
-        """Three short sequences of unlike lengths, of which two share a prefix. Their last positions are read."""
-        ids = np.random.default_rng(0).integers(self.config.vocab_size // 8, self.config.vocab_size // 2, 24)
-        rows = [ids[:12], np.concatenate([ids[:4], ids[12:17]]), ids[17:]]
+        """Three sequences of unlike lengths, of which two share a prefix. Their last positions are read."""
+        vocabulary = self.config.vocab_size
+        ids = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 2, 12 + trial.longest_row(self.config))
+        rows = [ids[12:], np.concatenate([ids[12:16], ids[:5]]), ids[5:12]]
         reads = 1 if self.mean_pooled else 3
         return [Tokens(row, np.arange(len(row) - reads, len(row))) for row in rows]
 
-    def _stock_states(self, model: PreTrainedModel, rows: list[Tokens]) -> Tensor:
+    def _padded_result(self, model: PreTrainedModel, layer: nn.Module, rows: list[Tokens]) -> trial.Result:
+        """With the gradient laid out as the packed row is, where a shared prefix gets the sum of its copies'."""
         inputs, read = self._padded(rows)
-        hidden = model.base_model(**inputs).last_hidden_state
-        if not self.mean_pooled:
-            return hidden[read]
-        return torch.stack([states[: len(row.ids)].float().mean(0) for states, row in zip(hidden, rows, strict=True)])
-
-    def _try_packed(
-        self, model: PreTrainedModel, family: Family, rows: list[Tokens], expected: Tensor, undo: ExitStack
-    ) -> str | None:
-        """Switch the model over, with `undo` as the way back. Returns what is wrong then on any rank, or None."""
-        try:
-            self._switch(model, family, undo)
-        except AttributeError as error:
-            return f"its layers are not where they were: {error}"
-        with_kernel = self._compare(model, family, rows, expected)
-        if not with_kernel:
-            return None
-        self.varlen = False
-        without_kernel = self._compare(model, family, rows, expected)
-        if not without_kernel:
-            log.warn_once(f"torch's variable-length attention does not suit this model ({with_kernel}), and is off")
-        return without_kernel
-
-    def _switch(self, model: PreTrainedModel, family: Family, undo: ExitStack) -> None:
-        backbone = model.get_decoder() if family.causal else model.base_model
-        last_layer = backbone.get_submodule(family.layers)[-1]
+        with trial.input_of(layer) as leaves:
+            hidden = model.base_model(**inputs).last_hidden_state
+        states = hidden[read]
         if self.mean_pooled:
-            hooks = tail.pool_means(last_layer, backbone.final_norm)
-        else:
-            hooks = tail.skip_unread(last_layer, family.per_token)
-        for hook in hooks:
-            undo.enter_context(hook)
-        undo.callback(setattr, backbone.config, "_attn_implementation", backbone.config._attn_implementation)
-        backbone.config._attn_implementation = attention.NAME
-        for module in backbone.modules():
-            undo.callback(setattr, module, "__class__", type(module))
-        norms.fuse_norms(backbone, self.device)
-        rotary.fuse_rotations(backbone, self.device)
+            states = torch.stack([own[: len(row.ids)].float().mean(0) for own, row in zip(hidden, rows, strict=True)])
+        result = trial.backward(states, leaves[0])
+        spans, tokens = _spans(rows, self._shared(rows))
+        gradient = result.gradient.new_zeros(tokens, result.gradient.shape[-1])
+        for span, own in zip(spans, result.gradient, strict=True):
+            gradient[self.tensor(span.key_index)] += own[: len(span.key_index)]
+        return result._replace(gradient=gradient)
 
-    def _compare(self, model: PreTrainedModel, family: Family, rows: list[Tokens], expected: Tensor) -> str | None:
-        inputs, read = self._packed(rows, family)
-        try:
-            problem = trial.disagreement(model, model.base_model(**inputs).last_hidden_state[read], expected)
-        except Exception as error:  # the stock call has just worked, so packing is the cause
-            first_line = str(error).partition("\n")[0]
-            problem = f"{type(error).__name__}: {first_line}"
-        return next(filter(None, self.world.gather(problem)), None)
+    def _packed_result(self, model: PreTrainedModel, layer: nn.Module, rows: list[Tokens]) -> trial.Result:
+        inputs, read = self.collate(rows)
+        with trial.input_of(layer) as leaves:
+            states = model.base_model(**inputs).last_hidden_state[read]
+        result = trial.backward(states, leaves[0])
+        return result._replace(gradient=result.gradient[0])
 
 
-def _spans(sequences: Sequence[Tokens], shared: list[int]) -> tuple[list[attention.Span], int]:
+def _switch(backbone: nn.Module, family: Family) -> None:
+    """None of this changes an ordinary call."""
+    last_layer = backbone.get_submodule(family.layers)[-1]
+    for path in family.per_token:
+        last_layer.get_submodule(path)
+    final_norms = [child for name, child in backbone.named_children() if name.endswith("norm")]
+    last_layer.forward = layers.LayerForward(last_layer, family.per_token, final_norms)
+    holder = backbone.get_submodule(family.layers.rpartition(".")[0])
+    holder.register_forward_hook(tail.select_output, with_kwargs=True)
+    backbone.config._attn_implementation = attention.NAME
+
+
+def _spans(sequences: Sequence[Tokens], shared: list[int]) -> tuple[list[Span], int]:
     """Where each sequence lies in a row that holds a shared prefix once, and the row's length."""
     spans = []
     tokens = 0
-    path = np.arange(0)
+    index = np.arange(0)
     for sequence, skip in zip(sequences, shared, strict=True):
-        own = len(sequence.ids) - skip
-        path = np.concatenate([path[:skip], tokens + np.arange(own)])
-        spans.append((path, skip + np.arange(own)))
-        tokens += own
+        own = np.arange(len(sequence.ids) - skip)
+        index = np.concatenate([index[:skip], tokens + own])
+        spans.append(Span(index, skip + own))
+        tokens += len(own)
     return spans, tokens

@@ -1,85 +1,70 @@
-"""The end of a packed model: hooks by which it computes and returns only what is read, as [positions, 1, width].
+"""The end of a packed model, which returns only what is read, as [positions, 1, width].
 
-Its own pooler and head then work unchanged.
+Its own pooler and head then work unchanged. All that a call needs is in its `tail` argument.
 """
 
-from contextvars import ContextVar
+import copy
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from engine.packing.attention import Layout
 
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+from transformers.utils import ModelOutput
 
 
 @dataclass(frozen=True)
 class ReadPositions:
     """For a model whose last layer can skip the positions that nobody reads."""
 
-    layout: Layout  # in which only the wanted places ask
-    wanted: Tensor  # the places in the row that are read, each once
+    layout: Layout  # in which only the wanted tokens are queries
+    wanted: Tensor  # the indices in the row that are read, each once
     read: Tensor  # the same, in the order and as often as the sequences read them
-    tokens: int  # in the row
+
+    def select(self, hidden: Tensor) -> Tensor:
+        """From [1, tokens, width] to [positions, 1, width]."""
+        return hidden.squeeze(0).index_select(0, self.read)[:, None]
 
 
 @dataclass(frozen=True)
 class MeanOfEach:
     """For a model that reads the mean of each sequence."""
 
-    owners: Tensor  # for each place in the row, the number of its sequence
+    owners: Tensor  # for each token of the row, the number of its sequence
     sequences: int
 
-
-# The `tail` argument of the call that this thread is in. The last layer gets it, and the parts of that layer don't.
-_reading: ContextVar[ReadPositions] = ContextVar("reading")
-_pooling: ContextVar[MeanOfEach] = ContextVar("pooling")
-
-
-def skip_unread(last_layer: nn.Module, per_token: tuple[str, ...]) -> list[RemovableHandle]:
-    """Hook a model whose calls pass `tail=ReadPositions(…)`. `per_token` names the parts that may skip."""
-    modules = [last_layer.get_submodule(name) for name in per_token]
-    hooks = [last_layer.register_forward_pre_hook(_begin_reading, with_kwargs=True)]
-    for module in modules:
-        hooks.append(module.register_forward_pre_hook(_narrow))
-        hooks.append(module.register_forward_hook(_widen))
-    hooks.append(last_layer.register_forward_hook(_select_read))
-    return hooks
+    def select(self, hidden: Tensor) -> Tensor:
+        """From [1, tokens, width] to [sequences, 1, width]."""
+        belongs = nn.functional.one_hot(self.owners, self.sequences).T.float()
+        means = belongs @ hidden[0].float() / belongs.sum(1, keepdim=True)
+        return means.to(hidden.dtype)[:, None]
 
 
-def pool_means(last_layer: nn.Module, final_norm: nn.Module) -> list[RemovableHandle]:
-    """Hook a model whose calls pass `tail=MeanOfEach(…)`."""
-    return [
-        last_layer.register_forward_pre_hook(_begin_pooling, with_kwargs=True),
-        final_norm.register_forward_hook(_means),
-    ]
+def select_output(_: nn.Module, args: tuple, kwargs: dict[str, Any], output: ModelOutput) -> None:
+    """A forward hook for the module that holds the layers. An ordinary call has no `tail`, and is left alone."""
+    if "tail" in kwargs:
+        output.last_hidden_state = kwargs["tail"].select(output.last_hidden_state)
 
 
-def _begin_reading(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    # This runs again when a checkpointed layer is recomputed, and finds the same arguments then.
-    _reading.set(kwargs["tail"])
-    return args, kwargs | {"layout": kwargs["tail"].layout}
+def with_part(module: nn.Module, path: str, part: Callable[..., Any]) -> nn.Module:
+    """A shallow copy of `module` that has `part` at `path`, and shares all else. `module` stays as it is."""
+    name, _, rest = path.partition(".")
+    inner: Any = with_part(module.get_submodule(name), rest, part) if rest else part
+    twin = copy.copy(module)
+    twin._modules = module._modules | {name: inner}
+    return twin
 
 
-def _narrow(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return tuple(states.index_select(1, _reading.get().wanted) for states in args)
+def _on_wanted(part: nn.Module, wanted: Tensor, *states: Tensor) -> Tensor:
+    out = part(*(each.index_select(1, wanted) for each in states))
+    return out.new_zeros(1, states[0].shape[1], out.shape[-1]).index_copy_(1, wanted, out)
 
 
-def _widen(_: nn.Module, args: tuple, states: Tensor) -> Tensor:
-    tail = _reading.get()
-    return states.new_zeros(1, tail.tokens, states.shape[-1]).index_copy_(1, tail.wanted, states)
-
-
-def _select_read(_: nn.Module, args: tuple, hidden: Tensor) -> Tensor:
-    return hidden.squeeze(0).index_select(0, _reading.get().read)[:, None]
-
-
-def _begin_pooling(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-    _pooling.set(kwargs["tail"])
-
-
-def _means(_: nn.Module, args: tuple, hidden: Tensor) -> Tensor:
-    tail = _pooling.get()
-    belongs = nn.functional.one_hot(tail.owners, tail.sequences).T.float()
-    means = belongs @ hidden[0].float() / belongs.sum(1, keepdim=True)
-    return means.to(hidden.dtype)[:, None]
+def skipping_unread(layer: nn.Module, per_token: Sequence[str], wanted: Tensor) -> nn.Module:
+    """A copy of the last layer for one call, whose `per_token` parts compute only the `wanted` tokens."""
+    twin = layer
+    for path in per_token:
+        twin = with_part(twin, path, functools.partial(_on_wanted, layer.get_submodule(path), wanted))
+    return twin

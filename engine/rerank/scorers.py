@@ -1,6 +1,5 @@
 """Scorers: a model with all that turns a micro-batch into flat fp32 scores, one for each candidate."""
 
-import copy
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +8,7 @@ from engine.batches import MicroBatch
 from engine.config import Options, Settings
 from engine.errors import UserError
 from engine.models.loading import AutoClass
+from engine.packing.tail import with_part
 from engine.rerank import layouts, pooled
 from engine.rerank.inputs import InputBuilder
 from engine.rerank.pooled import linear32
@@ -150,14 +150,6 @@ class _StandIn(nn.Module):
         return self.logits_of(hidden[self.read])[None]
 
 
-def _with_part(module: nn.Module, path: str, part: nn.Module) -> nn.Module:
-    """A shallow copy of `module` that has `part` at `path`, and shares all else. `module` stays as it is."""
-    name, _, rest = path.partition(".")
-    twin = copy.copy(module)
-    twin._modules = module._modules | {name: _with_part(module.get_submodule(name), rest, part) if rest else part}
-    return twin
-
-
 class YesNo(Scorer):
     """logit(yes) − logit(no) after the template, or in a listwise prompt the logit of each candidate's number.
 
@@ -214,7 +206,7 @@ class YesNo(Scorer):
         if base.config.is_encoder_decoder:  # the answer is the decoder's first token
             start = torch.full_like(tokens["input_ids"][:, :1], base.config.decoder_start_token_id)
             tokens = tokens | {"decoder_input_ids": start}
-        twin = _with_part(base, self._head_path, _StandIn(self._word_logits, read, base.dtype))
+        twin = with_part(base, self._head_path, _StandIn(self._word_logits, read, base.dtype))
         logits = type(base).forward(twin, **tokens).logits[0]  # not a call of it: its hooks belong to the original
         answers = len(self.builder.spec.answers)
         score = logits[:, :1] - logits[:, 1:2] if answers == 2 else logits[:, :1]

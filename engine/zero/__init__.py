@@ -14,6 +14,7 @@ def _is_not_the_greeting(record: logging.LogRecord) -> bool:
 # Every rank would print that line while DeepSpeed is imported. Recipes state the device themselves.
 logging.getLogger("DeepSpeed").addFilter(_is_not_the_greeting)
 
+from engine.zero.fetching import fetch_as_one, gather_without_copies
 from engine.zero.gradients import drop_gradients
 from engine.zero.masters import publish_masters
 from engine.zero.optimizer import (
@@ -28,8 +29,6 @@ from engine.zero.optimizer import (
 from engine.zero.updates import adopt, outcome
 from engine.zero.weights import (
     Shard,
-    fetch_as_one,
-    gather_without_copies,
     shape,
     skip_compiled_ops,
     weight_shards,

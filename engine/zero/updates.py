@@ -3,8 +3,10 @@
 import math
 
 from engine.errors import UserError
+from engine.zero.fetching import lighten_stage_3
 from engine.zero.gradients import refuse_unreduced_gradients, sum_in_fp32
 from engine.zero.masters import inner_optimizer, masters
+from engine.zero.reduction import reduce_by_buffer
 from engine.zero.weights import unknown_layout
 
 import torch
@@ -55,8 +57,11 @@ def adopt(engine: DeepSpeedEngine) -> None:
         _clip_and_skip_ourselves(engine)
     elif stage == 0:
         _undo_the_dummy_step(engine)
+    elif stage == 1:
+        reduce_by_buffer(engine)
     elif stage == 3:
         refuse_unreduced_gradients(engine)
+        lighten_stage_3(engine.module)
     if engine.fp16_enabled():  # we count the skips, and end with a message of our own
         engine.optimizer.loss_scaler.raise_error_at_min_scale = False
     sum_in_fp32(engine)

@@ -1,4 +1,4 @@
-"""Where a parameter's elements are, and how ZeRO-3 fetches them."""
+"""Where a parameter's elements are."""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -10,8 +10,7 @@ from engine.errors import UserError
 import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.utils import set_z3_leaf_module
-from torch import Tensor, nn
+from torch import Tensor
 
 VERSIONS = ((0, 20, 3), (0, 21))  # the layouts here hold from the first up to, but not including, the second
 
@@ -81,37 +80,6 @@ def weight_shards(parameters: Mapping[str, Tensor]) -> dict[str, Shard]:
 def whole(parameters: Iterable[Tensor], write: bool = False) -> AbstractContextManager[None]:
     """Collective. Within the block the parameters are whole; with `write`, rank 0's changes are kept."""
     return deepspeed.zero.GatheredParameters(list(parameters), modifier_rank=0 if write else None)
-
-
-def _track_input(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-    # DeepSpeed reduces a leaf's gradients when the gradient of its input arrives, so there has to be one.
-    if torch.is_grad_enabled() and not args[0].requires_grad:
-        return (args[0].detach().requires_grad_(), *args[1:])
-    return None
-
-
-def fetch_as_one(module: nn.Module) -> None:
-    """Have ZeRO-3 fetch all of a module in one collective, rather than hook and fetch each of its submodules."""
-    set_z3_leaf_module(module, True)
-    if any(parameter.requires_grad for parameter in module.parameters()):
-        module.register_forward_pre_hook(_track_input)
-
-
-@torch.no_grad()
-def _all_gather_in_place(
-    output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup | None = None, async_op: bool = False
-) -> object:
-    parts = output_tensor.view(dist.get_world_size(group), -1)
-    parts[dist.get_rank(group)].copy_(input_tensor.view(-1))
-    sent = [dist.broadcast(part, group=group, async_op=True, group_src=rank) for rank, part in enumerate(parts)]
-    done = torch.futures.collect_all([work.get_future() for work in sent])
-    return done if async_op else done.wait()
-
-
-def gather_without_copies() -> None:
-    """gloo's all-gather passes through a buffer of its own. A broadcast from each rank takes half the time."""
-    if dist.get_backend() == "gloo":
-        deepspeed.comm.comm.cdb.all_gather_function = _all_gather_in_place
 
 
 def skip_compiled_ops() -> None:

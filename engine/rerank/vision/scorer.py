@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from engine import log
 from engine.batches import MicroBatch
+from engine.packing import Path
 from engine.patterns import matches
 from engine.rerank.inputs import PICTURES, InputBuilder
 from engine.rerank.scorers import Index, YesNo
@@ -66,7 +67,7 @@ class VisionYesNo(YesNo):
         assert builder.family is not None
         if builder.family.two_way_attention and builder.packer.family:  # a packed row is causal throughout
             log.warn_once("this model attends both ways within a picture, so batches are sorted and padded")
-            builder.packer.family = None
+            builder.packer.path = Path()
         super().__init__(model, builder)
         self.family = builder.family
         self.base.get_submodule(self.family.language).register_forward_pre_hook(_put_pictures_in, with_kwargs=True)
