@@ -141,12 +141,13 @@ def token_rates(data: Path, cores: int) -> dict[str, Any]:
     """Reading, tokenising and packing MiniLM's pairs, beside the tokenizer's own rate for each step's batch."""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     os.environ.pop("OMP_NUM_THREADS", None)
-    cfg = Reranking(model=common.MINILM, train=(str(data),), batch_size=PAIRS_A_STEP // 8, group_size=8, max_steps=40)
+    cfg = Reranking(model=common.MINILM, train=(str(data),), batch_size=PAIRS_A_STEP // 8, group_size=8, max_steps=100)
     world = distributed.start(cfg)
-    train, _ = groups.load(cfg, world)
+    train, _ = groups.load(cfg, world, 0, "bce")
     source = models.fetch(cfg, world)
     spec = templates.choose(cfg, source, None, None)
     packer = Packer(source.config, True, world.device, world)
+    packer.path = packer.path._replace(varlen=True)  # as on a GPU
     builder = InputBuilder(source, spec, packer, 16384, pointwise=False)
     sampler = MegaBatchSampler(len(train), cfg.batch_size, cfg.seed)
     plan = schedule.plan(len(train), vars(cfg))
@@ -162,7 +163,8 @@ def token_rates(data: Path, cores: int) -> dict[str, Any]:
         for step in Steps(sampler, plan, read, builder, world, budget=16384, seed=cfg.seed):
             tokens += step.counts["tokens"]
             for batch in step.micro_batches:
-                packer.collate([sequence for piece in batch.pieces for sequence in piece.data.sequences])
+                inputs, _ = packer.collate([sequence for piece in batch.pieces for sequence in piece.data.sequences])
+                inputs["layout"].traceable(torch.bfloat16)
         return tokens
 
     backend = source.tokenizer.stock.backend_tokenizer

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engine import distributed, log, models, optim, schedule, state
-from engine.batches import Steps
+from engine.batches import Step, Steps
 from engine.checkpoint import Checkpoints, SideFiles
 from engine.config import BELOW_ONE, POSITIVE, Lora, Options, flag, flags, identify, resolve, run_path
 from engine.config.ds_config import deepspeed_config
@@ -105,6 +105,14 @@ def train(cfg: Config, world: World, plan: Plan, data: Data, model: TokenLosses,
     def read(index: int, epoch: int) -> Example:
         return reference.example(data.train, index)
 
+    def backward(step: Step) -> None:  # a function, so that a call that runs out of memory leaves no graph behind
+        for batch in step.micro_batches:
+            pairs = data.encoder.compare(engine, batch)
+            losses = pair_losses(pairs.chosen, pairs.rejected, cfg.beta)
+            engine.backward((losses * pairs.weights).sum() * step.scale, scale_wrt_gas=False)
+            logged = {"loss": losses, **pairs.rewards(cfg.beta)}
+            metrics.add(**{name: values * pairs.weights / step.weight for name, values in logged.items()})
+
     def evaluate_and_save(step: int) -> None:
         if data.dev and evaluation_is_due(cfg, plan, checkpoints, step):
             scores = evaluate(data.dev, reference, pair_losses, cfg.beta, stop.check_midway)
@@ -123,12 +131,7 @@ def train(cfg: Config, world: World, plan: Plan, data: Data, model: TokenLosses,
         evaluate_and_save(done)
         for step in steps:
             try:
-                for batch in step.micro_batches:
-                    pairs = data.encoder.compare(engine, batch)
-                    losses = pair_losses(pairs.chosen, pairs.rejected, cfg.beta)
-                    engine.backward((losses * pairs.weights).sum() * step.scale, scale_wrt_gas=False)
-                    logged = {"loss": losses, **pairs.rewards(cfg.beta)}
-                    metrics.add(**{name: values * pairs.weights / step.weight for name, values in logged.items()})
+                backward(step)
             except torch.OutOfMemoryError as error:
                 steps.repeat_smaller(engine, error)
                 reference.budget = steps.budget  # for the evaluations to come
@@ -155,7 +158,9 @@ def main(cfg: Config) -> Path:
     train_rows, dev_rows = reading.load(cfg, world, source, encoder)
     cpu_tokens = prefixes.cpu_tokens(chat, packer, [pair["chosen"] for pair in prefixes.sample(train_rows)])
     lr = 1e-6 if cfg.full else 2e-5
-    cfg = resolve(cfg, source, world, lr=lr, max_length=MAX_LENGTH, cpu_tokens=cpu_tokens, sequences=2)
+    cfg = resolve(
+        cfg, source, world, lr=lr, max_length=MAX_LENGTH, cpu_tokens=cpu_tokens, sequences=2, examples=len(train_rows)
+    )
     data = Data(train_rows, dev_rows, encoder)
     if cfg.dry_run:
         encoder.show(data.train[0])

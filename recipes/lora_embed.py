@@ -141,7 +141,7 @@ def main(cfg: Config) -> Path:
     data = load(cfg, world)
     source = models.fetch(cfg, world)
     spec = world.on_main(lambda: choose_input(cfg, source, data))
-    cfg = resolve(cfg, source, world, max_length=spec.max_length)
+    cfg = resolve(cfg, source, world, max_length=spec.max_length, examples=len(data.train))
     cfg = replace(cfg, scale=cfg.scale or spec.default_scale)  # so that the run is saved with its value
     encoder = TextEncoder(source, spec, Packer(source.config, cfg.fast, world.device, world))
     log.say(f"vectors of {', '.join(map(str, spec.widths(cfg.matryoshka)))} dimensions; {spec.summary()}")

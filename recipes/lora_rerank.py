@@ -106,6 +106,13 @@ def train(cfg: Config, world: World, plan: Plan, data: Data, model: Scorer, chec
             return sparse.micro_batches(engine, step, group_losses, cfg.seed, world)
         return training.micro_batches(engine, step)
 
+    def backward(step: Step) -> None:  # a function, so that a call that runs out of memory leaves no graph behind
+        for batch in micro_batches(step):
+            scores = batch.complete(engine(**batch.inputs))
+            summed = (group_losses(scores, batch) * batch.weights).sum()
+            engine.backward(summed * step.scale, scale_wrt_gas=False)
+            metrics.add(loss=summed / step.weight)
+
     def evaluate_and_save(step: int) -> None:
         if data.dev and evaluation_is_due(cfg, plan, checkpoints, step):
             scores = evaluation.evaluate(engine, data.dev, cfg, world, stop.check_midway)
@@ -125,11 +132,7 @@ def train(cfg: Config, world: World, plan: Plan, data: Data, model: Scorer, chec
         evaluate_and_save(done)
         for step in steps:
             try:
-                for batch in micro_batches(step):
-                    scores = batch.complete(engine(**batch.inputs))
-                    summed = (group_losses(scores, batch) * batch.weights).sum()
-                    engine.backward(summed * step.scale, scale_wrt_gas=False)
-                    metrics.add(loss=summed / step.weight)
+                backward(step)
             except torch.OutOfMemoryError as error:
                 steps.repeat_smaller(engine, error)
                 metrics.discard()
@@ -151,7 +154,7 @@ def main(cfg: Config) -> Path:
     data = Data(*groups.load(cfg, world, objective.needs, cfg.loss))
     source = models.fetch(cfg, world)
     spec = world.on_main(lambda: choose_input(cfg, source, data))
-    cfg = resolve(cfg, source, world, max_length=spec.max_length)
+    cfg = resolve(cfg, source, world, max_length=spec.max_length, examples=len(data.train))
     packer = Packer(source.config, cfg.fast, world.device, world)
     builder = InputBuilder(source, spec, packer, cfg.micro_tokens, objective.pointwise)
     builder.check(data.train, cfg.listwise)

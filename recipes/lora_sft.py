@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engine import distributed, log, models, optim, schedule, state
-from engine.batches import MicroBatch, Steps
+from engine.batches import MicroBatch, Step, Steps
 from engine.checkpoint import Checkpoints, SideFiles
 from engine.config import POSITIVE, Lora, Options, flag, flags, identify, resolve, run_path
 from engine.config.ds_config import deepspeed_config
@@ -98,6 +98,12 @@ def train(cfg: Config, world: World, plan: Plan, data: Data, model: TokenLosses,
     def read(index: int, epoch: int) -> Row:
         return data.train[index]
 
+    def backward(step: Step) -> None:  # a function, so that a call that runs out of memory leaves no graph behind
+        for batch in step.micro_batches:
+            summed = loss(engine, data.encoder, batch)
+            engine.backward(summed * step.scale, scale_wrt_gas=False)
+            metrics.add(loss=summed / step.weight)
+
     def evaluate_and_save(step: int) -> None:
         if data.dev and evaluation_is_due(cfg, plan, checkpoints, step):
             scores = evaluate(engine, data.dev, data.encoder, steps.budget, world, stop.check_midway)
@@ -115,10 +121,7 @@ def train(cfg: Config, world: World, plan: Plan, data: Data, model: TokenLosses,
         evaluate_and_save(done)
         for step in steps:
             try:
-                for batch in step.micro_batches:
-                    summed = loss(engine, data.encoder, batch)
-                    engine.backward(summed * step.scale, scale_wrt_gas=False)
-                    metrics.add(loss=summed / step.weight)
+                backward(step)
             except torch.OutOfMemoryError as error:
                 steps.repeat_smaller(engine, error)
                 metrics.discard()
@@ -142,7 +145,9 @@ def main(cfg: Config) -> Path:
     cfg = replace(cfg, max_length=source.max_length(cfg.max_length, MAX_LENGTH))  # rows are checked against it
     train_rows, dev_rows = reading.load(cfg, world, chat)
     packer = Packer(source.config, cfg.fast, world.device, world)
-    cfg = resolve(cfg, source, world, cpu_tokens=prefixes.cpu_tokens(chat, packer, train_rows))
+    cfg = resolve(
+        cfg, source, world, cpu_tokens=prefixes.cpu_tokens(chat, packer, train_rows), examples=len(train_rows)
+    )
     encoder = Encoder(chat, packer, cfg.max_length, cfg.micro_tokens)
     encoder.require_targets(train_rows)
     data = Data(train_rows, dev_rows, encoder)

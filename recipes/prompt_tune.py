@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from engine import distributed, log, models, optim, schedule, state
-from engine.batches import Steps
+from engine.batches import Step, Steps
 from engine.checkpoint import Checkpoints, SideFiles
 from engine.config import Options, flag, flags, identify, resolve, run_path
 from engine.config.ds_config import deepspeed_config
@@ -107,6 +107,14 @@ def train(
     def read(index: int, epoch: int) -> dict[str, Any]:
         return data.train[index]
 
+    def backward(step: Step) -> None:  # a function, so that a call that runs out of memory leaves no graph behind
+        for batch in step.micro_batches:
+            inputs = model.collate(batch)
+            logits = engine(**inputs, logits=True)
+            summed = (loss(logits, inputs["answers"]) * inputs["real"]).sum()
+            engine.backward(summed * step.scale, scale_wrt_gas=False)
+            metrics.add(loss=summed / step.weight)
+
     def evaluate_and_save(step: int) -> None:
         if data.dev and evaluation_is_due(cfg, plan, checkpoints, step):
             fitting = replace(cfg, micro_tokens=steps.budget)  # which is lowered when memory runs out
@@ -127,12 +135,7 @@ def train(
         evaluate_and_save(done)
         for step in steps:
             try:
-                for batch in step.micro_batches:
-                    inputs = model.collate(batch)
-                    logits = engine(**inputs, logits=True)
-                    summed = (loss(logits, inputs["answers"]) * inputs["real"]).sum()
-                    engine.backward(summed * step.scale, scale_wrt_gas=False)
-                    metrics.add(loss=summed / step.weight)
+                backward(step)
             except torch.OutOfMemoryError as error:
                 steps.repeat_smaller(engine, error)
                 metrics.discard()

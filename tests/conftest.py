@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 os.environ["TORCHDYNAMO_DISABLE"] = "1"  # DeepSpeed's Muon would compile its kernels
+os.environ["USE_HUB_KERNELS"] = "NO"  # on CUDA, the stock models would download code and run it
 
 from engine import distributed
 

@@ -21,6 +21,7 @@ from engine.errors import Stopped, UserError
 from engine.log import Metrics, tracking
 
 import deepspeed
+import gpu
 import psutil
 import pytest
 import torch
@@ -104,6 +105,7 @@ def scenario(stop_at=None, patches=contextlib.nullcontext, **options):
         contextlib.redirect_stdout(io.StringIO()) as output,
         patch.object(deepspeed, "initialize", watched),
         after_step(stop_at, signal_last_rank),
+        gpu.backward_on_another_thread(),
         patches() as outcome.seen,
     ):
         try:

@@ -1,10 +1,11 @@
-"""Both ways of packed attention against one sequence at a time. Without a GPU, a loop stands in for the kernel."""
+"""Each way of packed attention against one sequence at a time. Without a GPU, a loop stands in for the kernel."""
 
-from engine.packing import Packer, Tokens, attention, blocks, norms, rotary, varlen
+from engine.packing import attention, blocks
+from engine.packing.blocks import Span
 
+import gpu
 import numpy as np
 import pytest
-import tiny
 import torch
 
 CUDA = torch.cuda.is_available()
@@ -18,45 +19,36 @@ def plain(q, k, v, seen, scale):
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen.to(q.device), -torch.inf).softmax(-1), v)
 
 
-def kernel_contract(q, k, v, q_offsets, k_offsets, max_q, max_k, *, scale, window_size, enable_gqa=False):
-    """What torch documents: a sequence's last query is level with its last key, and -1 is no limit."""
-    assert q_offsets.dtype == k_offsets.dtype == torch.int32
-    assert q_offsets.diff().max() <= max_q and k_offsets.diff().max() <= max_k
-    left, right = (np.inf if reach == -1 else reach for reach in window_size)
-    outputs = []
-    q_lengths, k_lengths = q_offsets.diff().tolist(), k_offsets.diff().tolist()
-    for own_q, own_k, own_v in zip(q.split(q_lengths), k.split(k_lengths), v.split(k_lengths), strict=True):
-        behind = torch.arange(len(own_k) - len(own_q), len(own_k))[:, None] - torch.arange(len(own_k))
-        outputs.append(plain(own_q, own_k, own_v, (behind <= left) & (-behind <= right), scale))
-    return torch.cat(outputs)
+@pytest.fixture
+def flash_kernel():
+    with gpu.flash_kernel():
+        yield
 
 
 def spans_of(lengths, shared, asks):
     spans, used, path = [], 0, np.arange(0)
     for length, skip in zip(lengths, shared, strict=True):
         path = np.concatenate([path[:skip], used + np.arange(length - skip)])
-        spans.append((path, np.arange(skip, length)[asks]))
+        spans.append(Span(path, np.arange(skip, length)[asks]))
         used += length - skip
     return spans, used
 
 
-@pytest.mark.parametrize("way", ["varlen", "blocks"])
+@pytest.mark.usefixtures("flash_kernel")
+@pytest.mark.parametrize("way", ["varlen", "blocks", "traced varlen", "traced block"])
 @pytest.mark.parametrize("asks", [np.s_[:], np.s_[:1], np.s_[-1:], np.s_[1:-1:2]], ids=["all", "first", "last", "some"])
 @pytest.mark.parametrize("window", [None, 3])
 @pytest.mark.parametrize(
     ("causal", "shared"), [(False, [0] * 5), (True, [0] * 5), (True, [0, 4, 6, 0, 1])], ids=["both", "causal", "prefix"]
 )
-def test_outputs_and_gradients_are_those_of_each_sequence_alone(monkeypatch, way, asks, window, causal, shared):
-    if not CUDA:
-        monkeypatch.setattr(varlen, "varlen_attn", kernel_contract)
-        monkeypatch.setattr(varlen, "can_run", lambda *_: True)
+def test_outputs_and_gradients_are_those_of_each_sequence_alone(way, asks, window, causal, shared):
     spans, tokens = spans_of([7, 11, 6, 1, 150], shared, asks)  # with a prefix, the third is a part of the second
     torch.manual_seed(0)
     exact = [torch.randn(tokens, heads, 16, device=DEVICE, requires_grad=True) for heads in (4, 2, 2)]
     given = [x.to(torch.float16 if CUDA else torch.float32).transpose(0, 1)[None] for x in exact]
-    layout = attention.Layout(spans, tokens, causal, DEVICE, varlen=way == "varlen")
+    layout = attention.Layout(spans, tokens, causal, DEVICE, varlen="varlen" in way)
+    layout = layout.traceable(given[0].dtype) if "traced" in way else layout
     out = attention.packed_attention(None, *given, None, layout=layout, scaling=0.3, sliding_window=window)[0][0]
-    assert ("ragged" in vars(layout)) == (way == "varlen")
 
     expected = []
     for path, asking in spans:
@@ -68,28 +60,6 @@ def test_outputs_and_gradients_are_those_of_each_sequence_alone(monkeypatch, way
     outer = torch.randn_like(expected)
     results = [(x, *torch.autograd.grad(x, exact, outer)) for x in (found, expected)]
     torch.testing.assert_close(*results, rtol=0, atol=2e-2 if CUDA else 1e-5)
-
-
-@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3", "modernbert"])
-def test_the_fused_norms_and_rotations_of_a_gpu_give_the_stock_states_and_gradients(kind):
-    stock, fused = tiny.build(kind), tiny.build(kind)
-    packer = Packer(fused.config, True, torch.device("cpu"))
-    packer.install(fused)
-    norms.fuse_norms(fused, torch.device("cuda"))
-    rotary.fuse_rotations(fused, torch.device("cuda"))
-    left = {type(module).__name__ for module in fused.modules() if "transformers" in type(module).__module__}
-    assert not any(name.endswith(("Attention", "RMSNorm")) for name in left)
-
-    rows = [np.arange(10, 30), np.r_[10:14, 50:59]]  # longer than the models' windows
-    inputs, read = packer.collate([Tokens(ids, np.arange(len(ids))) for ids in rows])
-    found = fused.base_model(**inputs).last_hidden_state[read]
-    expected = torch.cat([stock.base_model(torch.tensor(ids)[None]).last_hidden_state[0] for ids in rows])
-    outer = torch.randn_like(expected)
-    results = [
-        (states, *torch.autograd.grad(states, list(model.base_model.parameters()), outer))
-        for states, model in ((found, fused), (expected, stock))
-    ]
-    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -282,7 +282,7 @@ def test_the_second_pass_has_the_dropout_of_the_first(model, tmp_path, monkeypat
     vectorizer = plain(model("bert")).vectorizer.requires_grad_().train()
     train = loaded(tmp_path, tiny.groups(5)).train
     contrast = training.Contrast([train.draw(at, 3) for at in range(5)])
-    share = batches.pieces.encode_share(contrast.__getitem__, [1.0] * len(contrast), vectorizer.encoder, ALONE)
+    share = batches.pieces.encode(list(enumerate(contrast)), vectorizer.encoder)
     step = batches.Step(1, 1.0, batches.pieces.align(share, 40, ALONE), 1.0, {}, joined=contrast)
 
     class Engine(SimpleNamespace):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from unittest.mock import patch
 
 from engine import optim, state, zero
@@ -152,7 +153,7 @@ def test_initialize_leaves_bf16_outputs_and_rotary_buffers_alone(model, stage):
 @contextlib.contextmanager
 def out_of_memory_once(where):
     """In the third micro-batch, half-way through the layers."""
-    calls, build = [], lora_rerank.build_model
+    calls, graphs, build = [], [], lora_rerank.build_model
 
     def fail(*_):
         calls.append(1)
@@ -160,7 +161,10 @@ def out_of_memory_once(where):
             raise torch.OutOfMemoryError("CUDA out of memory")
 
     def in_training(module, inputs, output):
+        assert len(calls) != 3 or graphs[-1]() is None, "the failed call's graph is still held"
         if output.requires_grad:
+            output.grad_fn.metadata["witness"] = witness = torch.zeros(1)  # it lives as long as the graph
+            graphs.append(weakref.ref(witness))
             fail() if where == "forward" else output.register_hook(fail)
 
     def built(*args):

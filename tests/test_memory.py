@@ -2,7 +2,7 @@
 
 from engine.config import Options, memory
 from engine.models import footprint
-from engine.packing import Packer, Tokens, attention
+from engine.packing import Packer, Tokens, varlen
 from recipes import lora_sft
 
 import numpy as np
@@ -67,7 +67,7 @@ def test_the_count_is_within_a_tenth_of_what_a_model_saves(family, options):
 
 
 def qwen3_4b(cfg, monkeypatch):
-    monkeypatch.setattr(attention, "has_varlen", lambda *_: True)
+    monkeypatch.setattr(varlen, "can_run", lambda *_: True)
     sizes = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_key_value_heads": 8}
     return footprint.count(T.Qwen3Config(architectures=["Qwen3ForCausalLM"], **sizes), 4_022_468_096, cfg, CUDA)
 
@@ -96,6 +96,18 @@ def test_the_plan_fits_the_device(monkeypatch, options, ranks, gigabytes, stage,
 def test_other_shapes_of_model_are_counted_too(model, kind):
     config, cfg = T.AutoConfig.from_pretrained(model(kind)), Options(precision="fp32", max_length=16)
     assert footprint.count(config, 1000, cfg, CPU).saved != 45 * 16 * 4
+
+
+def test_a_model_that_the_packer_pads_is_planned_as_padded(monkeypatch):
+    monkeypatch.setattr(varlen, "can_run", lambda *_: True)
+    sizes = THIN | FAMILIES["llama"] | {"architectures": ["LlamaForCausalLM"]}
+    growing = T.LlamaConfig(**sizes, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    assert Packer(growing, True, CPU).family is None
+
+    def saved(config, fast):
+        return footprint.count(config, 1000, lora_sft.Config(precision="bf16", max_length=512, fast=fast), CUDA).saved
+
+    assert saved(growing, True) == saved(growing, False) > saved(T.LlamaConfig(**sizes), True)
 
 
 def test_a_model_that_cannot_be_counted_is_estimated_and_the_user_is_told(capsys):

@@ -11,7 +11,7 @@ from engine import distributed, log, models
 from engine.config import Lora, Options
 from engine.errors import UserError
 from engine.models import adapters, lora
-from engine.packing import FAMILIES, Packer, Tokens, attention
+from engine.packing import FAMILIES, Packer, Tokens, varlen
 from engine.packing.transfer import to_device
 
 import families
@@ -169,10 +169,10 @@ def test_a_fast_path_that_differs_gives_way_to_padding_with_one_notice(model, ca
 
 
 def test_a_kernel_that_fails_gives_way_to_blocks(model, capsys):
-    with patch.object(attention.flash, "can_run", lambda *_: True):  # torch has none for a CPU
+    with patch.object(varlen, "can_run", lambda *_: True):  # torch has none for a CPU
         ours, packer = installed(model("llama"))
         (notice,) = capsys.readouterr().out.splitlines()
-        assert packer.family and not packer.varlen and "variable-length" in notice
+        assert packer.family and not packer.path.varlen and "variable-length" in notice
         assert_reads_as_stock(ours, packer, model("llama"))
 
 
@@ -180,7 +180,7 @@ def test_a_kernel_that_fails_gives_way_to_blocks(model, capsys):
 def test_rounding_raises_no_alarm(tmp_path, capsys, settings):
     deep = {"num_hidden_layers": 12, "hidden_size": 64, "intermediate_size": 64, "initializer_range": 0.05}
     _, packer = installed(families.save("qwen3", tmp_path, **deep), **settings)
-    assert packer.family and packer.varlen and not capsys.readouterr().out
+    assert packer.family and not capsys.readouterr().out
 
 
 def test_arrays_keep_their_order_shapes_and_dtypes_on_their_way_to_a_device():

@@ -4,7 +4,7 @@ import random
 
 from engine import distributed
 from engine.batches import sharing
-from engine.batches.pieces import align, encode_share
+from engine.batches.pieces import align, deal, encode
 from engine.packing import Packer
 from engine.sft import prefixes, rows
 from engine.sft.encoder import Encoder
@@ -38,7 +38,7 @@ def encoder_for(records, kind="llama"):
 def test_the_default_budget_lets_a_step_compute_each_long_prompt_once():
     encoder, examples = encoder_for(with_prompts(12, prompts=2, words=600))
     world = distributed.alone("cpu")
-    share = encode_share(examples.__getitem__, list(map(encoder.cost, examples)), encoder, world)
+    share = encode(deal(examples.__getitem__, list(map(encoder.cost, examples)), encoder, world), encoder)
     calls = align(share, prefixes.cpu_tokens(encoder.chat, encoder.packer, examples), world)
     computed = sum(encoder.collate(call)[0]["tokens"]["input_ids"].numel() for call in calls)
     sequences = [piece.data[0].tokens.ids.tolist() for _, piece in share]

@@ -90,6 +90,8 @@ def correctness(encoder: Work, scorer: Work, chat: Work) -> list[Check]:
         add(checks.gradients, encoder, precision, stages + OFFLOADED)
         add(checks.gradients, scorer, precision, stages)
         add(checks.gradients, chat, precision, ["--zero 1", "--zero 3 --grad-checkpoint"])
+    for work in (encoder, scorer, chat) if CUDA else (scorer,):
+        add(checks.gradients, work, "bf16", ["--compile", "--compile --zero 3 --grad-checkpoint"][: 2 if CUDA else 1])
     add(checks.out_of_memory, scorer)
     for kind in ("nf4", "int8"):
         add(checks.quantised, chat, kind)

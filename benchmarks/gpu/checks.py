@@ -212,10 +212,10 @@ def host_syncs(work: Work) -> list[Row]:
         return [Row("host syncs", work.name, None, "needs a GPU")]
     took_kernel = False
 
-    def attend(*args: Any, layout: attention.Layout, **options: Any) -> tuple[Tensor, None]:
+    def attend(*args: Any, layout: attention.Layout | None = None, **options: Any) -> tuple[Tensor, None]:
         nonlocal took_kernel
         result = attention.packed_attention(*args, layout=layout, **options)
-        took_kernel = watch.is_on and "padded" not in vars(layout)
+        took_kernel = watch.is_on and layout is not None and layout.varlen
         return result
 
     transformers.AttentionInterface.register(attention.NAME, attend)

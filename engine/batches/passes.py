@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Generic
 
 from engine.batches.pieces import MicroBatch, R, T
+from engine.distributed import seed_torch
 
 import torch
 
@@ -35,7 +36,7 @@ class Call(Generic[T]):
 
     def rewind(self) -> None:
         """Put torch's generators where this call starts, for a loop that calls the model itself."""
-        torch.manual_seed(self.seed)
+        seed_torch(self.seed)
 
 
 def repeatable(micro_batches: Sequence[MicroBatch[T]]) -> list[Call[T]]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from engine import sampler
 from engine.batches import sharing
@@ -38,6 +38,14 @@ class Encoder(Protocol[T]):
         """One piece or more."""
 
 
+@runtime_checkable
+class Prefetches(Protocol):
+    """An encoder that can tokenise many examples at once, on all the rank's cores."""
+
+    def prefetch(self, examples: Sequence[Any]) -> None:
+        """Prepare for `encode` of these. It runs on a thread of its own, and changes no result."""
+
+
 @dataclass(frozen=True)
 class MicroBatch(Generic[T]):
     """What one forward call takes."""
@@ -61,17 +69,27 @@ def _filler(piece: Piece[T]) -> Owned:
     return Owned(None, replace(piece, weight=0, counts={}))
 
 
-def encode_share(
+Dealt = list[tuple[int | None, object]]  # a rank's examples, each after its place in the mega-batch; None for filler
+
+
+def deal(
     example_at: Callable[[int], object],
     costs: Sequence[float],
     encoder: Encoder[T],
     world: World,
     preambles: np.ndarray | None = None,
-) -> Share:
-    """Deal examples by their costs, and encode this rank's. With none, it takes the cheapest as filler."""
-    mine = sharing.deal(costs, preambles, world.size)[world.rank]
-    share = [Owned(place, piece) for place in mine for piece in encoder.encode(example_at(place))]
-    return share or [_filler(encoder.encode(example_at(costs.index(min(costs))))[0])]
+) -> Dealt:
+    """This rank's examples, dealt by their costs and prefetched. With none, it takes the cheapest as filler."""
+    dealt: Dealt = [(place, example_at(place)) for place in sharing.deal(costs, preambles, world.size)[world.rank]]
+    if isinstance(encoder, Prefetches):
+        encoder.prefetch([example for _, example in dealt])
+    return dealt or [(None, example_at(costs.index(min(costs))))]
+
+
+def encode(dealt: Dealt, encoder: Encoder[T]) -> Share:
+    """The pieces of a rank's examples."""
+    share = [Owned(place, piece) for place, example in dealt for piece in encoder.encode(example)]
+    return [_filler(share[0].piece)] if share[0].owner is None else share
 
 
 def _needs(call: Share) -> set[str]:

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from engine import log
 from engine.batches import sharing
-from engine.batches.pieces import Encoder, MicroBatch, R, Share, T, ahead, align, encode_share
+from engine.batches.pieces import Dealt, Encoder, MicroBatch, R, Share, T, ahead, align, deal, encode
 from engine.distributed import World
 
 import torch
@@ -74,9 +74,12 @@ def predict_shares(
     It gives the examples a chunk at a time, with this rank's results, each after its example's place in the chunk.
     """
 
-    def encode(chunk: _Chunk) -> tuple[list, Share]:
+    def dealt(chunk: _Chunk) -> tuple[list, Dealt]:
         preambles = sharing.preambles(encoder, chunk.examples)
-        return chunk.examples, encode_share(chunk.examples.__getitem__, chunk.costs, encoder, world, preambles)
+        return chunk.examples, deal(chunk.examples.__getitem__, chunk.costs, encoder, world, preambles)
+
+    def encoded(work: tuple[list, Dealt]) -> tuple[list, Share]:
+        return work[0], encode(work[1], encoder)
 
     def compute(share: Share) -> list[tuple[int, R]]:
         """This rank's results with their owners, in the order in which the pieces were made."""
@@ -88,7 +91,7 @@ def predict_shares(
         return [(owner, results[id(piece)]) for owner, piece in share if owner is not None]
 
     with closing(log.Progress(label, len(examples))) as progress:
-        for chunk, share in ahead(encode, _chunks(examples, encoder, budget, world.size)):
+        for chunk, share in ahead(encoded, ahead(dealt, _chunks(examples, encoder, budget, world.size))):
             check()
             own = compute(share)
             progress.advance(len(chunk))

@@ -8,7 +8,7 @@ from typing import Any, Generic, Protocol, runtime_checkable
 
 from engine import log, zero
 from engine.batches import sharing
-from engine.batches.pieces import Encoder, MicroBatch, Share, T, ahead, align, encode_share
+from engine.batches.pieces import Dealt, Encoder, MicroBatch, Share, T, ahead, align, deal, encode
 from engine.distributed import World, seed_everything
 from engine.errors import UserError
 from engine.sampler import Sampler, mega_batches
@@ -117,13 +117,17 @@ class Steps(Generic[T]):
             self.world.reduce(torch.from_numpy(batch.preambles))
         return batch
 
-    def _encode(self, batch: _MegaBatch) -> tuple[_MegaBatch, Share]:
+    def _deal(self, batch: _MegaBatch) -> tuple[_MegaBatch, Dealt]:
         def example_at(place: int) -> object:
             if batch.joined:
                 return batch.joined[place]
             return batch.examples[place] if place in batch.examples else self.read(batch.indices[place], batch.epoch)
 
-        return batch, encode_share(example_at, batch.costs.tolist(), self.encoder, self.world, batch.preambles)
+        return batch, deal(example_at, batch.costs.tolist(), self.encoder, self.world, batch.preambles)
+
+    def _encode(self, work: tuple[_MegaBatch, Dealt]) -> tuple[_MegaBatch, Share]:
+        batch, dealt = work
+        return batch, encode(dealt, self.encoder)
 
     def _step(self, batch: _MegaBatch, share: Share) -> Step[T]:
         micro_batches = align(share, self.budget, self.world)
@@ -138,10 +142,10 @@ class Steps(Generic[T]):
         return Step(batch.number, self.plan.lr_factor(batch.number), micro_batches, scale, counts, weight, batch.joined)
 
     def _after(self, done: int) -> Iterator[Step[T]]:
-        # Reading and encoding run ahead on threads. The collectives stay on this one.
+        # Reading, tokenising and encoding run ahead on a thread each. The collectives stay on this one.
         numbered = enumerate(mega_batches(self.sampler, done, self.end), done + 1)
         weighed = map(self._share_costs, ahead(self._weigh, numbered))
-        for batch, share in ahead(self._encode, weighed):
+        for batch, share in ahead(self._encode, ahead(self._deal, weighed)):
             yield self._step(batch, share)
 
     def __iter__(self) -> Iterator[Step[T]]:

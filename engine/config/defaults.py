@@ -17,6 +17,13 @@ Precision = Literal["fp32", "bf16", "fp16"]
 
 GPU_TOKENS = 16384  # the largest default budget, however much would fit
 
+# For the choice to compile. The first two are from benchmarks/host.py, and the others are round figures.
+_COMPILE_SECONDS = 60
+_HOST_SECONDS_SAVED = 1e-3  # a layer and a step
+_DEVICE_SHARE_SAVED = 0.2
+_GPU_FLOPS = 3e14
+_TOKENS_AN_EXAMPLE = 400
+
 
 class BaseModel(Protocol):
     """What the defaults need to know of `engine.models.Source`."""
@@ -34,6 +41,9 @@ class BaseModel(Protocol):
 
     def footprint(self, cfg: Options, device: torch.device) -> Footprint:
         """What training it holds in memory."""
+
+    def compilable_layers(self, cfg: Options) -> int:
+        """Its layers, if each compiles to one graph; else 0."""
 
 
 def choose_precision(asked: Precision | Literal["auto"], device: torch.device) -> Precision:
@@ -53,6 +63,25 @@ def _default_lr(parameters: int, full: bool) -> float:
     if parameters > 1e8:
         return 2e-5 if full else 3e-4
     return 5e-5 if full else 1e-3
+
+
+def repays_compiling(cfg: Options, parameters: int, layers: int, steps: int, ranks: int) -> bool:
+    """Whether a GPU run of so many steps gains more time from compiled layers than compiling them takes."""
+    tokens = cfg.batch_size * _TOKENS_AN_EXAMPLE / ranks
+    device_seconds = 4 * parameters * tokens / _GPU_FLOPS
+    saved = max(layers * _HOST_SECONDS_SAVED, _DEVICE_SHARE_SAVED * device_seconds)
+    return steps * saved > _COMPILE_SECONDS
+
+
+def _choose_compile(cfg: Options, source: BaseModel, world: World, examples: int | None) -> bool:
+    if cfg.compile is not None or world.device.type != "cuda":
+        return bool(cfg.compile)
+    steps = schedule.plan(examples, vars(cfg)).total_steps if examples else cfg.max_steps
+    layers = source.compilable_layers(cfg)
+    is_worth_it = bool(steps and layers) and repays_compiling(cfg, source.parameters, layers, steps or 0, world.size)
+    if is_worth_it:
+        log.say("the layers are compiled first, which takes a minute or two: --no-compile starts at once")
+    return is_worth_it
 
 
 def plan_memory(cfg: Options, source: BaseModel, world: World, cpu_tokens: int = 2048) -> MemoryPlan:
@@ -84,11 +113,13 @@ def resolve(
     max_length: int = 512,
     cpu_tokens: int = 2048,
     sequences: int = 1,
+    examples: int | None = None,
 ) -> OptionsT:
     """Collective. Fill in what follows the model's size and the device, and print it.
 
     `lr`, `max_length` and `cpu_tokens` are a recipe's own defaults; the last is the token budget on a CPU. A call
-    has to take `sequences` of the greatest length at once.
+    has to take `sequences` of the greatest length at once. The number of training `examples` tells whether the run is
+    long enough to compile for.
     """
     _, notices = schedule.apply_precedence(vars(cfg))
     for notice in notices:
@@ -102,6 +133,7 @@ def resolve(
     cfg = replace(cfg, **known | cfg.resolved())
     if cfg.zero == 0 and (cfg.precision == "fp16" or cfg.offload):
         raise UserError("--zero 0 can't train with --offload, or in fp16 (DeepSpeed skips the scaling): use --zero 1")
+    cfg = replace(cfg, compile=_choose_compile(cfg, source, world, examples))
 
     longest_call = replace(cfg, max_length=sequences * known["max_length"])
     plan = plan_memory(longest_call, source, world, cpu_tokens)

@@ -2,7 +2,7 @@
 
 from engine.distributed.failures import guard
 from engine.distributed.host import free_memory, host_memory, usable_cores
-from engine.distributed.startup import quiet, seed_everything, start
+from engine.distributed.startup import quiet, seed_everything, seed_torch, start
 from engine.distributed.stopping import StopRequests
 from engine.distributed.world import T, World, alone, background, current
 from engine.launching import free_port
@@ -20,6 +20,7 @@ __all__ = [
     "host_memory",
     "quiet",
     "seed_everything",
+    "seed_torch",
     "start",
     "usable_cores",
 ]

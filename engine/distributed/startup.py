@@ -9,6 +9,7 @@ import random
 import warnings
 from contextlib import suppress
 from dataclasses import replace
+from datetime import timedelta
 from typing import Protocol
 
 from engine import zero
@@ -40,7 +41,14 @@ def seed_everything(*key: int) -> None:
     seed = int(np.random.SeedSequence(key).generate_state(1)[0])
     random.seed(seed)
     np.random.seed(seed)
-    torch.manual_seed(seed)
+    seed_torch(seed)
+
+
+def seed_torch(seed: int) -> None:
+    """`torch.manual_seed` for this rank's device. That takes milliseconds, to queue the seed for absent backends."""
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed(seed)
 
 
 def quiet() -> None:
@@ -70,6 +78,22 @@ def _keep_few_kernels() -> None:
         os.environ.setdefault(name, "256")
 
 
+def _tokenise_in_parallel() -> None:
+    """On this rank's share of the cores. A forked process lacks the pool's threads, and would wait for them."""
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
+    os.environ.setdefault("RAYON_NUM_THREADS", str(max(1, usable_cores() // _ranks_on_this_host())))
+    os.register_at_fork(after_in_child=lambda: os.environ.update(TOKENIZERS_PARALLELISM="false"))
+
+
+def _outlast_the_stall_watch(minutes: float | None) -> None:
+    """NCCL and gloo end a job that waits for 10 and 30 minutes. `--stall-minutes` decides that, and names the rank."""
+    timeout = timedelta(minutes=minutes + 10) if minutes else timedelta(days=30)
+    c10d = dist.distributed_c10d
+    c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timeout  # for the groups that DeepSpeed makes
+    if dist.get_backend() != "fake":
+        c10d._set_pg_timeout(timeout)
+
+
 def _meet() -> tuple[dist.Store, int, int]:
     """The store that the ranks meet at, this rank, and their number."""
     try:
@@ -91,7 +115,9 @@ def _join() -> World:
     quiet()
     gc.freeze()  # DeepSpeed collects garbage often, and need not walk the libraries' objects each time
     zero.skip_compiled_ops()
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # tokenising has its own thread, beside the model's
+    _tokenise_in_parallel()
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # on CUDA, transformers would download code and run it
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and few batches have the same
     accelerator = deepspeed.get_accelerator()
     device = torch.device(accelerator.device_name(int(os.environ["LOCAL_RANK"])))
     if device.type == "cuda":
@@ -129,4 +155,7 @@ def start(cfg: Threads | None = None) -> World:
     if getattr(cfg, "deterministic", False):
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    return _join()
+    world = _join()
+    if cfg is not None and hasattr(cfg, "stall_minutes"):
+        _outlast_the_stall_watch(cfg.stall_minutes)
+    return world

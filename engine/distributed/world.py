@@ -39,6 +39,9 @@ class World:
     control: dist.ProcessGroup | None  # on the host, so that waiting on it never stalls a GPU
     _names: dict[str, int] = field(default_factory=dict, compare=False, repr=False)  # that `total` has met, numbered
 
+    def __deepcopy__(self, memo: dict[int, object]) -> "World":
+        return self  # a copy of a model is on the same ranks
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank. It pickles, so for each step's numbers use `total` or `reduce`."""
         values = [value] * self.size

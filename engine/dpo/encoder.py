@@ -123,6 +123,10 @@ class PairEncoder:
         """As in SFT."""
         return self.sides.preamble(example.pair["chosen"])
 
+    def prefetch(self, examples: list[Example]) -> None:
+        """Tokenise both sides of them at once."""
+        self.sides.prefetch([example.pair[side] for example in examples for side in SIDES])
+
     def encode(self, example: Example) -> list[Piece[Encoded]]:
         """The piece's weight is the pair's, so that the loss is a weighted mean over pairs."""
         sides, counts = self._lessons(example.pair)

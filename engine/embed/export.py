@@ -64,7 +64,7 @@ def embedder(checkpoint: str, **settings: Any) -> Job:
         return model
 
     def outputs(folder: Path) -> Tensor:
-        stock = auto_class(ours.source).from_pretrained(folder, trust_remote_code=trust_remote_code)
+        stock = models.pretrained(auto_class(ours.source), folder, trust_remote_code=trust_remote_code)
         head = load_head(folder, ours.spec)
         vectors = []
         for tokens in map(ours.encoder.tokens, texts):

@@ -1,6 +1,7 @@
 """From a text to the tokens that an embedder reads. Training, evaluation, retrieval and export all use this."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from engine import log
@@ -54,6 +55,12 @@ class TextEncoder:
         """An estimate of its tokens."""
         return min(self.spec.limit(text.kind), 2 + (len(self._prompt(text)) + len(text.text)) / _CHARACTERS_A_TOKEN)
 
+    def prefetch(self, texts: Sequence[Text]) -> None:
+        """Tokenise them at once."""
+        given = [self._string(self._prompt(text), text.text, text.kind) for text in texts]
+        self.tokenizer.prefetch_texts(string for string, is_markup in given if not is_markup)
+        self.tokenizer.prefetch_markups(string for string, is_markup in given if is_markup)
+
     def encode(self, text: Text) -> list[Piece[Tokens]]:
         """Its one piece. The loss is a mean over the queries, so only they have weight."""
         tokens, cut = self._encoded(text)
@@ -100,14 +107,19 @@ class TextEncoder:
 
     def _body(self, prompt: str, text: str, kind: Kind) -> list[int]:
         """The ids of the prompt and the text, without the tokenizer's frame."""
+        string, is_markup = self._string(prompt, text, kind)
+        return self.tokenizer.markup(string)[0] if is_markup else self.tokenizer.text(string)
+
+    def _string(self, prompt: str, text: str, kind: Kind) -> tuple[str, bool]:
+        """What is tokenised, and whether the special tokens in it count."""
         has_markup = bool(self.spec.chat or self.tokenizer.pattern.search(prompt))
         if self.spec.lower_case:
             text = _lower_case(text)
             prompt = prompt if has_markup else _lower_case(prompt)
         if not has_markup:
-            return self.tokenizer.text(prompt + text)
+            return prompt + text, False
         text = self.tokenizer.protect(text)
-        return self.tokenizer.markup(self._rendered(prompt, text, kind) if self.spec.chat else prompt + text)[0]
+        return self._rendered(prompt, text, kind) if self.spec.chat else prompt + text, True
 
     def _rendered(self, prompt: str, text: str, kind: Kind) -> str:
         chat = roles.Chat(self.source, self.spec.chat == "structured", {"task": kind, **self.spec.chat_options})

@@ -1,6 +1,6 @@
 """Fetching and loading models, adapters, what trains, and tokenising."""
 
-from engine.models.loading import load, partitioned, seeded
+from engine.models.loading import load, partitioned, pretrained, seeded
 from engine.models.parts import active, base, heads, last_layer, towers
 from engine.models.prepare import ready
 from engine.models.quantize import is_quantized
@@ -16,6 +16,7 @@ __all__ = [
     "last_layer",
     "load",
     "partitioned",
+    "pretrained",
     "ready",
     "seeded",
     "towers",

@@ -1,9 +1,11 @@
 """From a model's files to the model, with an account of every weight that goes unused or starts at random."""
 
 import copy
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from engine import log, zero
@@ -47,6 +49,12 @@ def partitioned(cfg: Options) -> Iterator[None]:
     finally:
         if held is not None:
             unset_hf_deepspeed_config()
+
+
+def pretrained(auto_class: AutoClass, folder: Path, **options: Any) -> Any:
+    """`from_pretrained`. On CUDA it would fetch kernels from the hub and run them, unless told not to."""
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
+    return auto_class.from_pretrained(folder, **options)
 
 
 def load(
@@ -118,7 +126,7 @@ def _read(source: Source, cfg: Options, auto_class: AutoClass) -> tuple[PreTrain
     options: dict[str, Any] = {"dtype": DTYPES[cfg.precision], "trust_remote_code": cfg.trust_remote_code}
 
     def from_pretrained(**more: Any) -> tuple[PreTrainedModel, dict[str, Any]]:
-        return auto_class.from_pretrained(source.folder, config=config, output_loading_info=True, **options, **more)
+        return pretrained(auto_class, source.folder, config=config, output_loading_info=True, **options, **more)
 
     try:
         if cfg.quantize:

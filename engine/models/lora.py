@@ -126,8 +126,8 @@ def dequantized(model: peft.PeftModel) -> peft.PeftModel:
     if not isinstance(model, peft.PeftModel) or not quantize.is_quantized(model):
         return model
     config = model.active_peft_config
-    tensors = state.adapter_parameters(model)
-    plain = model.unload().dequantize()
+    tensors = {name: tensor.cpu() for name, tensor in state.adapter_parameters(model).items()}
+    plain = quantize.to_host(model.unload()).dequantize()
     with seeded(0):  # what is drawn is overwritten
         wrapped = peft.get_peft_model(plain, config, autocast_adapter_dtype=False)
     _load_adapter(wrapped, tensors)

@@ -52,6 +52,13 @@ def settle(model: PreTrainedModel) -> None:
             module.support_avx512bf16_for_cpu = False
 
 
+def to_host(model: PreTrainedModel) -> PreTrainedModel:
+    """Move a quantised model off the GPU, where its weights in fp32 would not fit."""
+    for name in quantized_layers(model):
+        model.get_submodule(name).to("cpu")  # an 8-bit layer moves its scales only when it is asked itself
+    return nn.Module.to(model, "cpu")  # transformers' own `to` refuses some quantised models
+
+
 def quantized_layers(model: nn.Module) -> list[str]:
     """The modules whose weight is held as integers, and so can't train."""
     return [name.rpartition(".")[0] for name, weight in model.named_parameters() if not weight.is_floating_point()]

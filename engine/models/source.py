@@ -8,13 +8,14 @@ from pathlib import Path
 
 from engine import files
 from engine.checkpoint import store
-from engine.config import Model, Options
+from engine.config import Lora, Model, Options
 from engine.config.memory import Footprint
 from engine.distributed import World
 from engine.errors import UserError
 from engine.models import footprint
 from engine.models.text import Tokenizer
 from engine.packing import first_position
+from engine.packing.families import family_of
 
 import torch
 import transformers
@@ -78,6 +79,13 @@ class Source:
         if asked and asked > limit:
             raise UserError(f"--max-length {asked} is more than the {limit} positions of {self.name}")
         return asked or min(default, limit)
+
+    def compilable_layers(self, cfg: Options) -> int:
+        """Its layers, if each compiles to one graph; else 0. Experts and 8-bit layers branch on their data."""
+        text = self.config.get_text_config()
+        has_experts = any(getattr(text, name, None) for name in ("num_experts", "num_local_experts"))
+        is_packed = cfg.fast and isinstance(cfg, Lora) and family_of(self.config)
+        return text.num_hidden_layers if is_packed and not has_experts and cfg.quantize != "int8" else 0
 
     def footprint(self, cfg: Options, device: torch.device) -> Footprint:
         """What training this model as `cfg` says holds in the memory of such a device."""

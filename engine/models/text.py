@@ -2,17 +2,18 @@
 
 import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from engine.errors import UserError
 
+from tokenizers import Encoding
 from transformers import PreTrainedTokenizerBase
 
 Offsets = list[tuple[int, int]]  # where each token starts and ends in its text, in characters
 
 _MARK = "\ufdd0"  # a Unicode noncharacter, which is set aside for a program's own use
-_SHORT_TEXT = 1 << 16  # characters: a text of up to this many is always tokenised whole
+SHORT_TEXT = 1 << 16  # characters: a text of up to this many is always tokenised whole
 
 
 class Slot(NamedTuple):
@@ -27,6 +28,22 @@ class Clipped(NamedTuple):
 
     text: str
     tokens_left_out: int
+
+
+class _Prefetched:
+    """The encodings of the last three batches: while one step's are in use, the next two steps' may be ready."""
+
+    def __init__(self) -> None:
+        self.batches: list[dict[str, Encoding]] = []
+
+    def add(self, batch: dict[str, Encoding]) -> None:
+        self.batches = [*self.batches[-2:], batch]  # a new list, as another thread may be reading the old one
+
+    def get(self, text: str) -> Encoding | None:
+        for batch in self.batches:
+            if text in batch:
+                return batch[text]
+        return None
 
 
 class Tokenizer:
@@ -51,10 +68,25 @@ class Tokenizer:
         self.special: dict[int, str] = {number: token.content for number, token in added.items() if token.special}
         self.pattern = any_of(list(self.special.values()))
         self.frames = {texts: self._frame(texts) for texts in (1, 2)}
+        self._texts = _Prefetched()
+        self._markups = _Prefetched()
+
+    def prefetch_texts(self, texts: Iterable[str]) -> None:
+        """Tokenise in one parallel call what `text` is about to be given. This changes no result."""
+        distinct = [text for text in set(texts) if len(text) <= SHORT_TEXT]
+        encodings = self._for_text.encode_batch_fast(distinct, add_special_tokens=False)
+        self._texts.add(dict(zip(distinct, encodings, strict=True)))
+
+    def prefetch_markups(self, rendered: Iterable[str]) -> None:
+        """The same for `markup`."""
+        distinct = [text for text in set(rendered) if len(text) <= SHORT_TEXT]
+        encodings = self._for_markup.encode_batch(distinct, add_special_tokens=False)
+        self._markups.add(dict(zip(distinct, encodings, strict=True)))
 
     def text(self, text: str) -> list[int]:
         """The ids of a user's text, with nothing added."""
-        ids = self._for_text.encode_batch_fast([text], add_special_tokens=False)[0].ids  # skips the offsets
+        encoding = self._texts.get(text) or self._for_text.encode_batch_fast([text], add_special_tokens=False)[0]
+        ids = encoding.ids
         if self.special.keys().isdisjoint(ids):
             return ids
         return self._text_with_offsets(text)[0]
@@ -64,7 +96,7 @@ class Tokenizer:
 
         Tokenising takes over a hundred bytes a character, so clip whatever may be huge. A short text is left as it is.
         """
-        size = max(_SHORT_TEXT, 16 * limit)
+        size = max(SHORT_TEXT, 16 * limit)
         while size < len(text):
             count = len(self.markup(text[:size])[0])
             if count > 2 * limit:  # the tokens next to the cut may differ from the whole text's, so stay far from it
@@ -79,7 +111,7 @@ class Tokenizer:
     def markup(self, rendered: str) -> tuple[list[int], Offsets]:
         """Ids and character offsets of a rendered template: its own special tokens count, protected ones don't."""
         if _MARK not in rendered:
-            encoding = self._for_markup.encode(rendered, add_special_tokens=False)
+            encoding = self._markups.get(rendered) or self._for_markup.encode(rendered, add_special_tokens=False)
             return encoding.ids, encoding.offsets
 
         ids: list[int] = []

@@ -81,10 +81,11 @@ class Packer:
         """Cut a list of sequences into stretches that each fit the budget, or hold one sequence."""
         starts = [0]
         cost = longest = 0
+        is_packed = self.family is not None
         for at, (sequence, saved) in enumerate(zip(sequences, self._savings(sequences), strict=True)):
             length = len(sequence.ids)
             longest = max(longest, length)
-            if self.family:
+            if is_packed:
                 cost += length - saved
             else:
                 cost = (at + 1 - starts[-1]) * longest
@@ -101,7 +102,7 @@ class Packer:
 
     def _savings(self, sequences: Sequence[Tokens]) -> list[int]:
         """What each sequence's shared prefix saves of the budget."""
-        return [math.ceil(saving(shared)) for shared in self._shared(sequences)]
+        return [shared and math.ceil(saving(shared)) for shared in self._shared(sequences)]
 
     def tensor(self, array: ArrayLike) -> Tensor:
         """An array on the device, without making the host wait."""
@@ -121,9 +122,9 @@ class Packer:
         if sequences[0].types is not None:
             columns["token_type_ids"] = [np.asarray(sequence.types) for sequence in sequences]
         if with_positions:
-            first = first_position(self.config)
+            counting = first_position(self.config) + np.arange(max(len(sequence.ids) for sequence in sequences))
             columns["position_ids"] = [
-                first + np.arange(len(sequence.ids)) if sequence.positions is None else sequence.positions
+                counting[: len(sequence.ids)] if sequence.positions is None else sequence.positions
                 for sequence in sequences
             ]
         return columns
@@ -151,7 +152,7 @@ class Packer:
         spans, tokens = _spans(sequences, shared)
         arrays = {}
         for name, rows in self._columns(sequences, with_positions=True).items():
-            own_parts = [row[..., skip:] for row, skip in zip(rows, shared, strict=True)]
+            own_parts = [row[..., skip:] if skip else row for row, skip in zip(rows, shared, strict=True)]
             arrays[name] = np.concatenate(own_parts, axis=-1)[..., None, :]
         read = np.concatenate([span.key_index[sequence.read] for span, sequence in zip(spans, sequences, strict=True)])
         arrays["index"] = np.stack([np.arange(len(read)), np.zeros(len(read), np.int64)])
@@ -270,12 +271,14 @@ def _switch(backbone: nn.Module, family: Family) -> None:
 
 def _spans(sequences: Sequence[Tokens], shared: list[int]) -> tuple[list[Span], int]:
     """Where each sequence lies in a row that holds a shared prefix once, and the row's length."""
-    spans = []
+    counting = np.arange(sum(len(sequence.ids) for sequence in sequences))
+    spans: list[Span] = []
     tokens = 0
-    index = np.arange(0)
     for sequence, skip in zip(sequences, shared, strict=True):
-        own = np.arange(len(sequence.ids) - skip)
-        index = np.concatenate([index[:skip], tokens + own])
-        spans.append(Span(index, skip + own))
-        tokens += len(own)
+        length = len(sequence.ids)
+        index = counting[tokens : tokens + length - skip]
+        if skip:
+            index = np.concatenate([spans[-1].key_index[:skip], index])
+        spans.append(Span(index, counting[skip:length]))
+        tokens += length - skip
     return spans, tokens

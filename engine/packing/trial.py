@@ -6,8 +6,7 @@ window, and a token that is wrongly seen or missed shows as a gradient where the
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
-from unittest.mock import patch
+from typing import NamedTuple
 
 from engine import zero
 from engine.batches.prediction import keeping_modes
@@ -46,8 +45,16 @@ def _has_dropout(model: nn.Module) -> bool:
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
-def _pass_on(hidden: Tensor, *_: Any, **__: Any) -> Tensor:
-    return hidden
+@contextmanager
+def _skipped(layer: nn.Module) -> Iterator[None]:
+    own_forward = vars(layer).get("forward")
+    layer.forward = lambda hidden, *_, **__: hidden
+    try:
+        yield
+    finally:
+        del layer.forward
+        if own_forward:
+            layer.forward = own_forward
 
 
 @contextmanager
@@ -58,7 +65,7 @@ def alone(layer: nn.Module, layers: Sequence[nn.Module], backbone: nn.Module, mo
     with ExitStack() as undo, keeping_modes(model), torch.enable_grad():
         model.train(not _has_dropout(model))  # where it can be, the graph that is checked is the one that trains
         for other in others:
-            undo.enter_context(patch.object(other, "forward", _pass_on))
+            undo.enter_context(_skipped(other))
         undo.enter_context(zero.whole(p for p in backbone.parameters() if id(p) not in idle))
         yield
 

@@ -124,6 +124,10 @@ class Encoder:
         """An estimate of the row's tokens."""
         return min(self.n_tokens + sum(map(len, row["texts"])) / 4, self.max_length)
 
+    def prefetch(self, rows: list[Row]) -> None:
+        """Tokenise their texts at once."""
+        self.tokenizer.prefetch_texts(text for row in rows for text in row["texts"])
+
     def encode(self, row: Row) -> "list[Piece[Encoded]]":
         """The row as one piece."""
         ids, types, cut = self.tokenizer.framed(row["texts"], self.max_length - self.n_tokens)

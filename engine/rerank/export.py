@@ -139,7 +139,7 @@ class _Export:
         """The scores of the model in `folder` as stock transformers loads it, as [queries, documents]."""
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
         auto = scorers.auto_class(config, self.spec)
-        model = auto.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
+        model = models.pretrained(auto, folder, trust_remote_code=self.trust_remote_code)
         head = layouts.load_head(folder, self.spec.head) if self.spec.head else None
         scores = [[self._score(model, head, group, doc) for doc in self.documents] for group in self.groups]
         return torch.tensor(scores)

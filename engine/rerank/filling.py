@@ -1,11 +1,13 @@
 """Filling a template with texts and pictures, so that it is still known which tokens spell which text."""
 
+import functools
 import itertools
 from bisect import bisect_right
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, cast
 
-from engine.models.text import Tokenizer
+from engine.models.text import Offsets, Tokenizer
 from engine.rerank.groups import Item
 from engine.rerank.spec import FIELD, Spec
 from engine.rerank.vision import Family
@@ -64,6 +66,19 @@ class _Writer:
         self.spans = []
 
 
+class _Noted:
+    """Stands in for a tokenizer, and notes what it would be given."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.protect = tokenizer.protect
+        self.texts: list[str] = []
+        self.markups: list[str] = []
+
+    def markup(self, rendered: str) -> tuple[list[int], Offsets]:
+        self.markups.append(rendered)
+        return [], []
+
+
 @dataclass(frozen=True)
 class TemplateWriter:
     """Makes runs as `spec` says. `family` is None for a model that takes no pictures."""
@@ -82,19 +97,37 @@ class TemplateWriter:
             template = self.spec.without_instruction
         return self._filled(template, query, [document], instruction)
 
+    def prefetch(self, pairs: Iterable[tuple[Item, Item, str | None]]) -> None:
+        """Tokenise at once the texts for these calls of `pair`."""
+        noted = _Noted(self.tokenizer)
+        dry_run = replace(self, tokenizer=cast(Tokenizer, noted))
+        for query, document, instruction in pairs:
+            if self.spec.template is None:
+                noted.texts += self._texts(query, document)
+            elif not query.pictures and not document.pictures:
+                dry_run.pair(query, document, instruction)
+        self.tokenizer.prefetch_texts(noted.texts)
+        self.tokenizer.prefetch_markups(noted.markups)
+
     def listing(self, query: Item, documents: list[Item]) -> list[Run]:
         """The listwise prompt, with the documents numbered from 1."""
         assert self.spec.listwise is not None
         numbered = "".join(f"\nDocument {number}: {{document}}" for number in range(1, len(documents) + 1))
         return self._filled(self.spec.listwise.replace("{documents}", numbered), query, documents, "")
 
+    def _texts(self, query: Item, document: Item) -> tuple[str, str]:
+        return self._prepared("query", self.spec.query_prefix + query.text), self._prepared("document", document.text)
+
+    @functools.cached_property
+    def _frame(self) -> list[Run | None]:
+        """None where a text goes. The others are never cut, so all pairs share them."""
+        return [None if token is None else Run(None, [token]) for token, _ in self.tokenizer.frames[2]]
+
     def _framed(self, query: Item, document: Item) -> list[Run]:
         """One run for each entry of the tokenizer's frame for a pair."""
-        texts = [
-            Run("query", self.tokenizer.text(self._prepared("query", self.spec.query_prefix + query.text))),
-            Run("document", self.tokenizer.text(self._prepared("document", document.text))),
-        ]
-        return [texts.pop(0) if token is None else Run(None, [token]) for token, _ in self.tokenizer.frames[2]]
+        query_text, document_text = self._texts(query, document)
+        texts = [Run("query", self.tokenizer.text(query_text)), Run("document", self.tokenizer.text(document_text))]
+        return [run or texts.pop(0) for run in self._frame]
 
     def _filled(self, template: str, query: Item, documents: list[Item], instruction: str) -> list[Run]:
         items = {"query": query, "instruction": Item(instruction)}

@@ -296,6 +296,8 @@ def draw(group: Group, size: int, listwise: int, *key: int) -> Group:
 
     With `listwise`, the best of them and up to `listwise - 1` worse ones are also put in random order for one prompt.
     """
+    if len(group.labels) <= size and not listwise:
+        return group
     rng = np.random.default_rng(key)
     if len(group.labels) > size:
         group = group.take(_draw_places(np.array(group.labels), size, rng))

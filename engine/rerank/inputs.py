@@ -9,7 +9,7 @@ from engine.batches import Piece
 from engine.data.pictures import Picture
 from engine.errors import UserError
 from engine.models import Source
-from engine.models.text import cut_longest
+from engine.models.text import SHORT_TEXT, cut_longest
 from engine.packing import Packer, Tokens, padding_id
 from engine.rerank import pooled, vision
 from engine.rerank.filling import Run, TemplateWriter
@@ -25,6 +25,7 @@ SPLIT = "split"
 
 _CHARACTERS_A_TOKEN = 4  # a guess, for dealing work among the ranks
 _EMPTY = Item("")
+_FIRST = np.array([0])
 _NO_PICTURES = "this scorer reads text alone: pictures need a vision-language model, with --scorer vision"
 
 
@@ -60,7 +61,7 @@ class InputBuilder:
         self.budget = budget or spec.max_length
         self.pointwise = pointwise
         self.family = vision.family(source, spec.image_tokens) if spec.scorer == "vision" else None
-        self.frame = source.tokenizer.frames[2]
+        self._type_ids = np.array([slot.type_id for slot in source.tokenizer.frames[2]])
         self.has_types = spec.template is None and "token_type_ids" in source.tokenizer.stock.model_input_names
         self.reads_last = source.is_decoder and not source.config.is_encoder_decoder
         self._writer = TemplateWriter(source.tokenizer, spec, self.family)
@@ -77,6 +78,7 @@ class InputBuilder:
         # and mixedbread's stop the query at three quarters, so that some of the document is always read.
         share = room * 3 // 4 if spec.stock_truncation and spec.template else room // 2
         self.query_cap = spec.max_query_length or share
+        self._never_cut = min(self.query_cap, spec.max_length // 2)  # a sequence this short is under every cap
 
     def _unpooled_tokens(self) -> int:
         """How many tokens a head leaves out at the start, if it is set to pool without the query's prefix."""
@@ -120,22 +122,28 @@ class InputBuilder:
         pictures = _pictures(group, docs)
         if pictures and not self.family:
             raise UserError(f"there is a picture, and {_NO_PICTURES}")
-        (query, *docs, instruction), unread = self._clipped([group.query, *docs, Item(group.instruction or "")])
+        query, instruction, unread = group.query, group.instruction or "", 0
+        if len(query.text) + len(instruction) + sum(len(doc.text) for doc in docs) > SHORT_TEXT:
+            (query, *docs, shortened), unread = self._clipped([query, *docs, Item(instruction)])
+            instruction = shortened.text
         if listed:
             self._check_listwise()
             runs = self._writer.listing(query, docs)
         else:
-            runs = self._writer.pair(query, docs[0], instruction.text)
-        whole = _length(runs) + unread
-        self._truncate(runs, has_own_instruction=group.instruction not in (None, self.spec.instruction))
+            runs = self._writer.pair(query, docs[0], instruction)
         kept = _length(runs)
+        whole = kept + unread
+        if kept > self._never_cut:
+            self._truncate(runs, has_own_instruction=group.instruction not in (None, self.spec.instruction))
+            kept = _length(runs)
         if not kept:  # two empty texts, in a frame that adds nothing
             runs[-1].ids.append(self.tokenizer.stock.eos_token_id or 0)
 
-        ids = np.array([token for run in runs for token in run.ids], dtype=np.int64)
-        types = None
-        if self.has_types:
-            types = np.repeat([kind for _, kind in self.frame], [len(run.ids) for run in runs])
+        joined: list[int] = []
+        for run in runs:
+            joined += run.ids
+        ids = np.fromiter(joined, np.int64, len(joined))
+        types = self._type_ids.repeat([len(run.ids) for run in runs]) if self.has_types else None
         positions = self.family.positions(ids, pictures) if self.family else None
         return Tokens(ids, self._positions_read(ids), types, positions), whole - kept
 
@@ -180,7 +188,7 @@ class InputBuilder:
         if self.spec.head:
             return pooled.positions_read(self.spec.head, self._first_pooled, len(ids))
         if not self.reads_last:
-            return np.array([0])
+            return _FIRST
         last = len(ids) - 1
         if self.spec.scorer == "cross-encoder":  # a causal model's stock classifier reads the last that is no padding
             while last and ids[last] == padding_id(self.packer.config):
@@ -199,6 +207,10 @@ class InputBuilder:
         is_shared = self.packer.family and self.packer.family.causal
         prefixes = prefix if is_shared else prefix * len(docs)
         return prefixes + sum(docs) + sum(docs[at] for at in group.listed)
+
+    def prefetch(self, groups: Sequence[Group]) -> None:
+        """Tokenise their texts at once."""
+        self._writer.prefetch((group.query, doc, group.instruction) for group in groups for doc in group.docs)
 
     def encode(self, group: Group) -> list[Piece]:
         """As few pieces as fit the token budget."""
@@ -261,7 +273,7 @@ class InputBuilder:
 
 
 def _length(runs: list[Run]) -> int:
-    return sum(len(run.ids) for run in runs)
+    return sum([len(run.ids) for run in runs])
 
 
 def _pictures(group: Group, docs: list[Item]) -> list[Picture]:

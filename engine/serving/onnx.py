@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from engine import log, sampler
+from engine import log, models, sampler
 from engine.errors import UserError, require
 from engine.packing import Tokens, pad, padding_id
 from engine.rerank import evaluation, layouts, pooled
@@ -75,8 +75,8 @@ def _silence() -> Iterator[None]:
 def _load(folder: Path, trial: Trial, trust_remote_code: bool) -> _Graph:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     config.use_cache = False
-    model = trial.auto_class.from_pretrained(
-        folder, config=config, dtype=torch.float32, trust_remote_code=trust_remote_code
+    model = models.pretrained(
+        trial.auto_class, folder, config=config, dtype=torch.float32, trust_remote_code=trust_remote_code
     )
     inputs = ["input_ids", "attention_mask"]
     if trial.sequences[0].types is not None:

@@ -1,6 +1,7 @@
 """From rows to token ids, the targets among them and their weights, and from those to the model's inputs."""
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -88,6 +89,7 @@ class Encoder:
         self.max_length = max_length
         self.budget = budget or max_length
         self.weigh = weigh
+        self._rendered: dict[int, tuple[Row, Iterator[Transcript]]] = {}  # by the id of a row that was prefetched
         self.fingerprint = files.digest(chat.fingerprint, max_length)[:16]
 
     def cost(self, row: Row) -> float:
@@ -97,6 +99,16 @@ class Encoder:
     def preamble(self, row: Row) -> Preamble:
         """What of the row costs nothing more on a rank that has another row with the same."""
         return prefixes.preamble(row, self.max_length) if prefixes.are_shared(self.packer) else Preamble(0, 0)
+
+    def prefetch(self, rows: Sequence[Row]) -> None:
+        """Tokenise each row's first transcript, which for most is the only one, in one call."""
+        texts = []
+        for row in rows:
+            transcripts = self.chat.transcripts(row)
+            first = list(itertools.islice(transcripts, 1))
+            texts += [transcript.text for transcript in first]
+            self._rendered[id(row)] = row, itertools.chain(first, transcripts)
+        self.chat.tokenizer.prefetch_markups(texts)
 
     def encode(self, row: Row) -> list[Piece[list[Lesson]]]:
         """A piece's weight is the sum of its targets', so that the loss is their weighted mean."""
@@ -151,7 +163,8 @@ class Encoder:
         lessons = []
         longest = 0
         fitting = ""  # the part of the last transcript that fitted, if that was cut
-        for transcript in self.chat.transcripts(row):
+        _, rendered = self._rendered.pop(id(row), (row, None))
+        for transcript in rendered or self.chat.transcripts(row):
             if fitting and transcript.spans[0].start >= len(fitting) and transcript.text.startswith(fitting):
                 longest = max(longest, self.max_length * len(transcript.text) // len(fitting))  # an estimate
                 continue

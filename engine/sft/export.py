@@ -45,7 +45,7 @@ def language_model(checkpoint: str, base: str | None = None, **settings: Any) ->
         return merged
 
     def outputs(folder: Path) -> Tensor:
-        return auto.from_pretrained(folder, trust_remote_code=cfg.trust_remote_code)(ids).logits[0].float()
+        return models.pretrained(auto, folder, trust_remote_code=cfg.trust_remote_code)(ids).logits[0].float()
 
     usage = (
         "Load it with `AutoModelForCausalLM.from_pretrained`, and prompt it through `tokenizer.apply_chat_template`."
