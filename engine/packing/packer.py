@@ -171,8 +171,6 @@ class Packer:
             inputs = self._moved(arrays | {"wanted": np.flatnonzero(is_read), "read": read})
             inputs["tail"] = tail.ReadPositions(last, inputs.pop("wanted"), inputs.pop("read"))
         inputs["layout"] = layout(spans)
-        # transformers hands on a mask that has four axes, where it would build one from the positions.
-        inputs["attention_mask"] = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=self.device)
         first_axis, second_axis = inputs.pop("index")
         return inputs, (first_axis, second_axis)
 
@@ -191,7 +189,7 @@ class Packer:
         backbone = family.backbone(model)
         stock_attention = backbone.config._attn_implementation
         try:
-            _switch(backbone, family)
+            _switch(model, family)
         except AttributeError as error:
             problem: str | None = f"its layers are not where they were: {error}"
         else:
@@ -257,8 +255,16 @@ class Packer:
         return result._replace(gradient=result.gradient[0])
 
 
-def _switch(backbone: nn.Module, family: Family) -> None:
+def _skip_masks(_: nn.Module, args: tuple, kwargs: Inputs) -> tuple[tuple, Inputs]:
+    """transformers hands on a mask that has four axes. Given none, it would build one from the positions."""
+    if "layout" in kwargs:
+        kwargs["attention_mask"] = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=kwargs["layout"].device)
+    return args, kwargs
+
+
+def _switch(model: PreTrainedModel, family: Family) -> None:
     """None of this changes an ordinary call."""
+    backbone = family.backbone(model)
     last_layer = backbone.get_submodule(family.layers)[-1]
     for path in family.per_token:
         last_layer.get_submodule(path)
@@ -266,6 +272,7 @@ def _switch(backbone: nn.Module, family: Family) -> None:
     last_layer.forward = layers.LayerForward(last_layer, family.per_token, final_norms)
     holder = backbone.get_submodule(family.layers.rpartition(".")[0])
     holder.register_forward_hook(tail.select_output, with_kwargs=True)
+    model.base_model.register_forward_pre_hook(_skip_masks, with_kwargs=True)
     backbone.config._attn_implementation = attention.NAME
 
 
