@@ -63,13 +63,14 @@ def test_a_recipe_trains_through_the_flash_kernel_with_recomputation(model, adap
 
 
 def test_no_load_fetches_kernels_from_the_hub(model, adapter, tmp_path, monkeypatch):
+    checkpoint = adapter("llama")
     with gpu.hub_kernels() as fetched:
         monkeypatch.delenv("USE_HUB_KERNELS")
         T.AutoModel.from_pretrained(model("bert"))
         assert fetched.pop() == "BertModel"  # what transformers does when it is left alone
         Reranker(model("bert"))
         monkeypatch.delenv("USE_HUB_KERNELS")
-        cli.main(["export", str(adapter("llama")), "--out", str(tmp_path / "export")])
+        cli.main(["export", str(checkpoint), "--out", str(tmp_path / "export")])
     assert not fetched
 
 

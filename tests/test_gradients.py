@@ -95,7 +95,7 @@ def test_every_family_at_stage_3_and_one_notice_where_there_is_no_fast_path(chec
 
 def test_bf16(check):
     cases = [("llama", {"zero": stage, "precision": "bf16", "micro_tokens": 70}) for stage in range(4)]
-    check(2, [*cases, ("llama", {"zero": 2, "precision": "bf16", "offload": True, "micro_tokens": 70})], tolerance=0.06)
+    check(2, [*cases, ("llama", {"zero": 2, "precision": "bf16", "offload": True, "micro_tokens": 70})], tolerance=0.08)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from engine.packing import varlen
 
 import torch
-from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 
@@ -17,7 +16,7 @@ class Family(NamedTuple):
     causal: bool
     per_token: tuple[str, ...]  # parts of a layer that no other position depends on once it is the last
 
-    def backbone(self, model: PreTrainedModel) -> nn.Module:
+    def backbone(self, model: PreTrainedModel) -> PreTrainedModel:
         """The model without its head and its towers."""
         return model.get_decoder() if self.causal else model.base_model
 

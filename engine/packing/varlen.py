@@ -29,7 +29,7 @@ def can_run(device: torch.device, dtype: torch.dtype, head_size: int, dropout: f
 class _Side(NamedTuple):
     """The queries or the keys of all sequences, end to end."""
 
-    index: Tensor | None  # into the packed row; None where that is already in this order
+    order: Tensor | None  # indices into the packed row; None where that is already in this order
     offsets: Tensor
     longest: Tensor  # empty. Its length is that of the longest sequence, which a compiled graph takes as a symbol
 
@@ -46,7 +46,7 @@ class _Side(NamedTuple):
         """From [1, heads, tokens, size] to the kernel's [tokens, heads, size]."""
         row = states.squeeze(0).transpose(0, 1)
         # A view would keep all that it is a view of, such as a joint projection, until the backward pass.
-        return row.contiguous() if self.index is None else row.index_select(0, self.index)
+        return row.contiguous() if self.order is None else row.index_select(0, self.order)
 
 
 class Ragged(NamedTuple):
@@ -86,6 +86,6 @@ class Ragged(NamedTuple):
             window_size_left=reach,
             window_size_right=0 if self.causal else reach,
         )[0]
-        if self.queries.index is not None:
-            out = out.new_zeros(query.shape[2], *out.shape[1:]).index_copy_(0, self.queries.index, out)
+        if self.queries.order is not None:
+            out = out.new_zeros(query.shape[2], *out.shape[1:]).index_copy_(0, self.queries.order, out)
         return out.unsqueeze(0)
