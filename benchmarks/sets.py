@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.data import stdlib
-from engine.rerank import embedded
+from engine.retrieval import embedded
 
 import bm25s
 import numpy as np

@@ -24,8 +24,8 @@ from engine.config import flags
 from engine.data import pictures
 from engine.packing import Packer
 from engine.rerank import roles, templates
-from engine.rerank.groups import Group, Item
 from engine.rerank.inputs import InputBuilder
+from engine.retrieval.groups import Group, Item
 from engine.sft.encoder import tokenise
 from engine.sft.format import ChatFormat
 from engine.sft.options import Chat

@@ -21,8 +21,9 @@ from engine.embed import data as embedders_data
 from engine.embed.options import Prompts
 from engine.errors import UserError
 from engine.models import lora
-from engine.rerank import Reranker, evaluation, groups, judgements, mining, pool, templates
-from engine.rerank.groups import Group, Groups, Item
+from engine.rerank import Reranker, evaluation, groups, templates
+from engine.retrieval import judgements, mining, pool
+from engine.retrieval.groups import Group, Groups, Item
 
 
 @dataclass(frozen=True, kw_only=True)

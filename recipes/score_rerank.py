@@ -11,8 +11,9 @@ from typing import Any
 from engine import distributed, files, log, outputs
 from engine.config import POSITIVE, SHARE, Device, Model, flag, flags
 from engine.errors import UserError
-from engine.rerank import Reranker, evaluation, groups, reading, templates, trec
+from engine.rerank import Reranker, evaluation, groups, templates
 from engine.rerank.options import LIST_SIZE
+from engine.retrieval import reading, trec
 
 
 @dataclass(frozen=True, kw_only=True)

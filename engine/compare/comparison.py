@@ -9,7 +9,7 @@ from engine.compare.sides import Ranking, Side
 from engine.errors import UserError
 from engine.log.differences import Difference, paired
 from engine.rerank.evaluation import Metrics
-from engine.rerank.groups import Group, Item
+from engine.retrieval.groups import Group, Item
 
 TOP = 5  # the documents that are kept of a ranking; and as many positives from further down
 _EXCERPT = 300  # characters

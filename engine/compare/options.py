@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from engine.config import POSITIVE, Device, Model, flag
 from engine.embed.options import Prompts
 from engine.rerank.evaluation import MEASURES, Metrics
-from engine.rerank.groups import Sources
 from engine.rerank.templates import Scoring
+from engine.retrieval.groups import Sources
 
 
 @dataclass(frozen=True, kw_only=True)

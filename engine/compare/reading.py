@@ -10,9 +10,9 @@ from engine.compare.options import Comparing
 from engine.data import index
 from engine.data.values import BadRow
 from engine.errors import UserError
-from engine.rerank import formats, judgements, reading, trec
-from engine.rerank.groups import Group, Groups, Item, Lookup
-from engine.rerank.labels import refuse_unclear
+from engine.retrieval import formats, judgements, reading, trec
+from engine.retrieval.groups import Group, Groups, Item, Lookup
+from engine.retrieval.labels import refuse_unclear
 
 
 def _index(cfg: Comparing, needs_texts: bool, for_retriever: bool = False) -> index.Rows:

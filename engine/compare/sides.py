@@ -16,10 +16,11 @@ from engine.embed.export import is_embedder
 from engine.embed.retrieval import Hits, Index
 from engine.errors import UserError
 from engine.models.adapters import refuse_run_folder
-from engine.rerank import evaluation, trec
-from engine.rerank.groups import NOTHING_TO_RANK, Group, Groups, whole_grades
-from engine.rerank.judgements import is_own_entry, trec_order
-from engine.rerank.reading import HAS_GRADES
+from engine.rerank import evaluation
+from engine.retrieval import trec
+from engine.retrieval.groups import NOTHING_TO_RANK, Group, Groups, whole_grades
+from engine.retrieval.judgements import is_own_entry, trec_order
+from engine.retrieval.reading import HAS_GRADES
 
 Scored = Iterator[tuple[Group, list[float]]]  # each query with the documents that a side gives it, and their scores
 Qrels = dict[str, dict[str, float]]

@@ -13,9 +13,9 @@ from engine.embed import embedded
 from engine.embed.inputs import Text
 from engine.embed.options import Embedding
 from engine.errors import UserError
-from engine.rerank import mining, reading
-from engine.rerank.groups import Group, Groups, Item, Lookup, Sources
-from engine.rerank.labels import refuse_unclear
+from engine.retrieval import mining, reading
+from engine.retrieval.groups import Group, Groups, Item, Lookup, Sources
+from engine.retrieval.labels import refuse_unclear
 
 import numpy as np
 import orjson

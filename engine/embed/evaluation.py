@@ -8,8 +8,8 @@ from engine.embed.data import DevSet, content
 from engine.embed.options import Embedding
 from engine.embed.retrieval import Hits, Index, Vectors
 from engine.rerank.evaluation import Metrics
-from engine.rerank.groups import Group, Item
-from engine.rerank.judgements import is_own_entry
+from engine.retrieval.groups import Group, Item
+from engine.retrieval.judgements import is_own_entry
 
 from torch import nn
 

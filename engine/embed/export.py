@@ -12,7 +12,7 @@ from engine.embed.model import auto_class, load_base, load_head
 from engine.embed.spec import Spec
 from engine.models import card, on_disk
 from engine.models.export import Job
-from engine.rerank import pooled
+from engine.retrieval import pooled
 
 import torch
 import transformers

@@ -11,7 +11,8 @@ from engine.embed.spec import Kind, Spec
 from engine.errors import UserError
 from engine.models import Source
 from engine.packing import Packer, Tokens
-from engine.rerank import pooled, roles
+from engine.rerank import roles
+from engine.retrieval import pooled
 
 import numpy as np
 

@@ -11,8 +11,9 @@ from engine.embed.options import Prompts
 from engine.embed.spec import SIMILARITIES, Spec, modes, saved_spec
 from engine.errors import UserError
 from engine.models import Source
-from engine.rerank import layouts, pooled, roles
+from engine.rerank import layouts, roles
 from engine.rerank.spec import read_json
+from engine.retrieval import pooled
 
 _MODEL_TYPE = "SentenceTransformer"
 _CALL = {"method": "forward", "method_output_name": "last_hidden_state"}

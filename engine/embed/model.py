@@ -11,7 +11,8 @@ from engine.embed.spec import Spec
 from engine.errors import UserError
 from engine.models.loading import AutoClass
 from engine.packing import Tokens
-from engine.rerank import layouts, pooled
+from engine.rerank import layouts
+from engine.retrieval import pooled
 
 import numpy as np
 import transformers

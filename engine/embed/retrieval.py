@@ -17,7 +17,7 @@ from engine.embed.model import Vectorizer
 from engine.embed.spec import Kind
 from engine.errors import UserError
 from engine.packing import Tokens
-from engine.rerank.groups import Group, Item
+from engine.retrieval.groups import Group, Item
 
 import numpy as np
 import torch

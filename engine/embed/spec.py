@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from engine import files
 from engine.errors import UserError
-from engine.rerank import pooled
 from engine.rerank.spec import FILE, read_json
+from engine.retrieval import pooled
 
 import torch
 from torch import Tensor

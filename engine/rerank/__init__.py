@@ -1,9 +1,10 @@
-"""Reranking: groups and their formats, scorers, losses, evaluation and mining.
+"""Reranking: scorers, their inputs, losses and evaluation.
 
 from engine.rerank import Reranker
 ranking = Reranker("runs/my/best").rank("a query", ["one document", "another"])
 """
 
 from engine.rerank.reranker import Reranker
+from engine.retrieval import judgements, mining, pool, reading, trec
 
-__all__ = ["Reranker"]
+__all__ = ["Reranker", "judgements", "mining", "pool", "reading", "trec"]

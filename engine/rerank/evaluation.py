@@ -13,12 +13,12 @@ from engine import batches, log
 from engine.batches import MicroBatch, Piece
 from engine.distributed import World
 from engine.errors import UserError
-from engine.rerank import trec
-from engine.rerank.groups import Group
 from engine.rerank.inputs import InputBuilder, Part
-from engine.rerank.judgements import trec_order
 from engine.rerank.scorers import Scorer
 from engine.rerank.training import by_piece
+from engine.retrieval import trec
+from engine.retrieval.groups import Group
+from engine.retrieval.judgements import trec_order
 
 import ir_measures
 import numpy as np

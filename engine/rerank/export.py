@@ -13,12 +13,13 @@ from engine.errors import UserError
 from engine.models import card, on_disk
 from engine.models.export import Job
 from engine.packing import Tokens, padding_id
-from engine.rerank import evaluation, layouts, pooled, scorers, templates
-from engine.rerank.groups import Group, Item
+from engine.rerank import evaluation, layouts, scorers, templates
 from engine.rerank.reranker import Reranker
 from engine.rerank.roles import chat_template
 from engine.rerank.spec import Spec
 from engine.rerank.tower import moved
+from engine.retrieval import pooled
+from engine.retrieval.groups import Group, Item
 
 import torch
 import transformers

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
 from engine.models.text import Offsets, Tokenizer
-from engine.rerank.groups import Item
 from engine.rerank.spec import FIELD, Spec
 from engine.rerank.vision import Family
+from engine.retrieval.groups import Item
 
 
 class Run(NamedTuple):

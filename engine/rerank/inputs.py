@@ -11,10 +11,11 @@ from engine.errors import UserError
 from engine.models import Source
 from engine.models.text import SHORT_TEXT, cut_longest
 from engine.packing import Packer, Tokens, padding_id
-from engine.rerank import pooled, vision
+from engine.rerank import vision
 from engine.rerank.filling import Run, TemplateWriter
-from engine.rerank.groups import Group, Groups, Item
 from engine.rerank.spec import Spec
+from engine.retrieval import pooled
+from engine.retrieval.groups import Group, Groups, Item
 
 import numpy as np
 from torch import Tensor

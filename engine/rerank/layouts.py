@@ -13,8 +13,9 @@ from engine import files
 from engine.checkpoint import store
 from engine.errors import UserError
 from engine.models import Source
-from engine.rerank import pooled, roles
+from engine.rerank import roles
 from engine.rerank.spec import Prompt, Spec, read_json
+from engine.retrieval import pooled
 
 import torch
 from torch import Tensor

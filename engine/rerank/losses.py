@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from engine.packing.transfer import to_device
-from engine.rerank.reading import HAS_GRADES, HAS_NEGATIVE, HAS_PAIR, HAS_POSITIVE, HAS_TEACHER
+from engine.retrieval.reading import HAS_GRADES, HAS_NEGATIVE, HAS_PAIR, HAS_POSITIVE, HAS_TEACHER
 
 import torch
 from torch import Tensor

@@ -6,10 +6,10 @@ from typing import Literal
 from engine.config import BELOW_ONE, JUDGES, NOT_NEGATIVE, POSITIVE, Lora, Options, flag
 from engine.errors import UserError
 from engine.rerank.evaluation import MEASURES, Metrics
-from engine.rerank.groups import Lookup
 from engine.rerank.losses import LOSSES
 from engine.rerank.templates import Scoring
 from engine.rerank.vision.parts import Vision
+from engine.retrieval.groups import Lookup
 
 LIST_SIZE = (lambda count: count in (0, 2, 3, 4, 5), "0, or 2 to 5")
 LossName = Literal["softmax", "bce", "ranknet", "lambdaloss", "listnet", "listmle", "mse", "margin-mse", "kl"]

@@ -14,9 +14,10 @@ from engine.errors import UserError
 from engine.models import adapters, lora
 from engine.models.export import check_checkpoint
 from engine.packing import Packer
-from engine.rerank import entries, evaluation, scorers, templates
-from engine.rerank.groups import Group, Item
+from engine.rerank import evaluation, scorers, templates
 from engine.rerank.inputs import InputBuilder
+from engine.retrieval import entries
+from engine.retrieval.groups import Group, Item
 
 import torch
 from transformers import PreTrainedModel

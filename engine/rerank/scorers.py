@@ -9,11 +9,12 @@ from engine.config import Options, Settings
 from engine.errors import UserError
 from engine.models.loading import AutoClass
 from engine.packing.tail import with_part
-from engine.rerank import layouts, pooled
+from engine.rerank import layouts
 from engine.rerank.inputs import InputBuilder
-from engine.rerank.pooled import linear32
 from engine.rerank.spec import Spec
 from engine.rerank.templates import has_classifier
+from engine.retrieval import pooled
+from engine.retrieval.pooled import linear32
 
 import numpy as np
 import torch

@@ -12,8 +12,9 @@ from engine.config import Model
 from engine.embed import layout
 from engine.embed.spec import Spec as EmbedderSpec
 from engine.embed.spec import modes
-from engine.rerank import layouts, pooled
+from engine.rerank import layouts
 from engine.rerank.spec import Spec, read_json, saved_spec
+from engine.retrieval import pooled
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 

@@ -15,7 +15,8 @@ from pathlib import Path
 from engine import log, models, sampler
 from engine.errors import UserError, require
 from engine.packing import Tokens, pad, padding_id
-from engine.rerank import evaluation, layouts, pooled
+from engine.rerank import evaluation, layouts
+from engine.retrieval import pooled
 from engine.serving.trials import Trial
 
 import numpy as np

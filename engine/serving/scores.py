@@ -6,9 +6,10 @@ from typing import Any
 from engine.data import pictures
 from engine.data.index import Builder, Rows
 from engine.data.values import BadRow
-from engine.rerank import Reranker, entries, evaluation, formats
-from engine.rerank.entries import Entry
-from engine.rerank.groups import Group, Item
+from engine.rerank import Reranker, evaluation
+from engine.retrieval import entries, formats
+from engine.retrieval.entries import Entry
+from engine.retrieval.groups import Group, Item
 from engine.serving.request import Prediction, Record, Request
 
 

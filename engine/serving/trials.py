@@ -13,8 +13,9 @@ from engine.embed.model import auto_class
 from engine.errors import UserError
 from engine.models.loading import AutoClass
 from engine.packing import Tokens
-from engine.rerank import Reranker, evaluation, groups, pooled, scorers
-from engine.rerank.groups import Group, Item
+from engine.rerank import Reranker, evaluation, scorers
+from engine.retrieval import groups, pooled
+from engine.retrieval.groups import Group, Item
 
 import numpy as np
 import torch

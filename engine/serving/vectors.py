@@ -8,8 +8,8 @@ from engine.data.values import BadRow, as_text, first_key, shown
 from engine.embed import Embedder
 from engine.embed.spec import Kind
 from engine.errors import UserError
-from engine.rerank import entries, formats
-from engine.rerank.groups import Group, Item
+from engine.retrieval import entries, formats
+from engine.retrieval.groups import Group, Item
 from engine.serving.request import Prediction, Record, Request
 
 _DOCUMENT = ("document", "doc", "passage", "positive", "answer")

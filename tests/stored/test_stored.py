@@ -9,10 +9,11 @@ from engine.checkpoint import store
 from engine.config import flags
 from engine.errors import UserError
 from recipes import lora_sft
-from stored import runs
 
 import pytest
 import rig
+
+from tests.stored import runs
 
 RELEASE = "5eee48b"
 FORMATS = {"format-1": (runs.FORMAT_1_FOLDER, runs.FORMAT_1), "format-2": (runs.FORMAT_2_FOLDER, runs.FORMAT_2)}

@@ -1,0 +1,1 @@
+"""What rerankers and embedders share: queries with their documents, file formats, qrels, metrics and pooling."""

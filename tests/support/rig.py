@@ -1,0 +1,222 @@
+"""Real DeepSpeed ranks for the tests: many scenarios in one launch, each launch with a time limit and its own port."""
+
+import contextlib
+import functools
+import importlib.util
+import io
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from benchmarks import common
+from benchmarks.ranks import Job
+from engine import checkpoint, state
+from engine.errors import Stopped, UserError
+from engine.log import Metrics, tracking
+
+import deepspeed
+import gpu
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+ROOT, BIN = Path(__file__).parents[2], Path(sys.executable).parent
+
+
+def words(options):
+    """Flags from keyword arguments."""
+    argv = []
+    for name, value in options.items():
+        name = name.replace("_", "-")
+        if isinstance(value, bool):
+            argv.append(f"--{name}" if value else f"--no-{name}")
+        elif value is not None:
+            argv += [f"--{name}", *map(str, value if isinstance(value, list | tuple) else [value])]
+    return argv
+
+
+def recipe(name):
+    """One of ours by its name, or any other by its path."""
+    if not isinstance(name, Path):
+        return importlib.import_module(f"recipes.{name}")
+    spec = importlib.util.spec_from_file_location(f"copied_{name.stem}", name)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def released_recipe(commit, name):
+    """A recipe's text as a release had it."""
+    shown = subprocess.run(["git", "show", f"{commit}:recipes/{name}"], cwd=ROOT, capture_output=True, text=True)
+    if shown.returncode:
+        pytest.skip("this checkout has no history")
+    return shown.stdout
+
+
+def call(**options):
+    return common.call(recipe(options.pop("recipe", "lora_rerank")), words(options))
+
+
+@contextlib.contextmanager
+def after_step(number, action):
+    """Call `action(checkpoints)` when a step has been logged."""
+    resumed, resume, write_row = [], checkpoint.Checkpoints.resume, Metrics.log
+
+    def noting(checkpoints, engine):
+        resumed.append(checkpoints)
+        return resume(checkpoints, engine)
+
+    def then(metrics, step, *args, **values):
+        row = write_row(metrics, step, *args, **values)
+        if step == number:
+            action(resumed[-1])
+        return row
+
+    with patch.object(checkpoint.Checkpoints, "resume", noting), patch.object(Metrics, "log", then):
+        yield
+
+
+def scenario(stop_at=None, patches=contextlib.nullcontext, **options):
+    """Run a recipe on this rank, and tell what happened. With `stop_at`, the last rank gets a signal at that step."""
+    outcome, engines, initialize = (
+        SimpleNamespace(error=None, result=None, out=options.get("out")),
+        [],
+        deepspeed.initialize,
+    )
+
+    def signal_last_rank(checkpoints):
+        if checkpoints.world.rank == checkpoints.world.size - 1:
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    def watched(**arguments):
+        engines.append(made := initialize(**arguments))
+        if made[0].zero_optimization_stage() == 3:  # a tiny model must not be left whole
+            assert all(p.numel() == 0 and not p.ds_persist for p in made[0].module.parameters())
+        return made
+
+    with (
+        contextlib.redirect_stdout(io.StringIO()) as output,
+        patch.object(deepspeed, "initialize", watched),
+        after_step(stop_at, signal_last_rank),
+        gpu.backward_on_another_thread(),
+        patches() as outcome.seen,
+    ):
+        try:
+            outcome.result = call(**options)
+        except (UserError, Stopped) as error:
+            outcome.error = str(error)
+    for engine, *_ in engines:
+        model = state.shipped_model(engine.module)
+        live = state.gather_adapter(model) if hasattr(model, "peft_config") else state.gather(state.model_shards(model))
+        outcome.live = {name: tensor.float().numpy() for name, tensor in live.items()}
+        engine.destroy()
+    outcome.output = output.getvalue()
+    return outcome
+
+
+def _scenarios(many):
+    for options in many:
+        print("scenario", options, file=sys.stderr, flush=True)
+        yield scenario(**options)
+
+
+def _all(many):
+    return list(_scenarios(many))
+
+
+def on_ranks(ranks, function, *args, seconds=240):
+    """Every rank's result."""
+    with tempfile.NamedTemporaryFile("r") as output:
+        try:
+            codes, results = Job(function, *args, ranks=ranks, log=output.name).finish(seconds)
+        except TimeoutError:
+            codes = "a hang"
+        assert codes == [0] * ranks, f"{codes}\n{output.read()[-5000:]}"
+    return results
+
+
+def launch(ranks, *many, ok=True):
+    """Rank 0's outcome of each scenario."""
+    outcomes = on_ranks(ranks, _all, many)[0]
+    for options, outcome in zip(many, outcomes, strict=True):
+        assert not (ok and outcome.error and not options.get("stop_at")), (outcome.error, options)
+    return outcomes
+
+
+def tensors(folder, pattern="*"):
+    return {
+        name: t for path in sorted(Path(folder).glob(f"{pattern}.safetensors")) for name, t in load_file(path).items()
+    }
+
+
+def gradients(out):
+    """With `GRADIENTS`, Adam's first moment after the one step is the gradient itself."""
+    saved = tensors(out / "last", "optimizer*")
+    return {name.removeprefix("exp_avg/model."): t for name, t in saved.items() if name.startswith("exp_avg/")}
+
+
+GRADIENTS = {"max_steps": 1, "batch_size": 100, "betas": (0, 0.999), "clip": 0, "dropout": 0}
+
+
+def assert_close(found, expected, tolerance=1e-5, note=""):
+    """The same names, and values within `tolerance` of the largest."""
+    assert found.keys() == expected.keys(), note
+    size = max(float(t.abs().max()) for t in expected.values())
+    assert size > 0
+    for name in expected:
+        error = float((torch.as_tensor(found[name]).detach().float() - expected[name].float()).abs().max())
+        assert error <= tolerance * size, f"{name} is off by {error / size:.2g} of the largest value: {note}"
+
+
+def history(out):
+    """metrics.jsonl without what depends on the clock."""
+    return [{key: value for key, value in row.items() if key != "tokens_per_s"} for row in tracking.read_metrics(out)]
+
+
+def assert_same_run(out, unbroken):
+    for alias in ("last", "best"):
+        assert_close(tensors(out / alias), tensors(unbroken / alias), 0, out)
+    assert history(out) == history(unbroken)
+
+
+def alive(processes):
+    """Those that have not ended."""
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [process] * (process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return found
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return found
+
+
+@contextlib.contextmanager
+def process(*command, log, cwd=ROOT, **env):
+    """A command as a user would run it. Whatever is left of it is ended with the block."""
+    inherited = {k: v for k, v in os.environ.items() if k not in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT")}
+    paths = {"PATH": f"{BIN}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
+    env = inherited | paths | {name: str(value) for name, value in env.items()}
+    with open(log, "a") as output:
+        options = {"stdout": output, "stderr": output, "cwd": cwd, "env": env, "start_new_session": True}
+        # A shell's background job ignores SIGINT and hands that on, where a user's terminal does not.
+        hearing = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        started = subprocess.Popen(list(map(str, command)), preexec_fn=hearing, **options)
+    try:
+        yield started
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(started.pid, signal.SIGKILL)
+        started.wait()
