@@ -6,68 +6,43 @@ With no flags it teaches SmolLM2-135M to prefer docstrings in the imperative, as
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
-from engine import distributed, log, models, optim, schedule, state
-from engine.batches import Step, Steps
-from engine.checkpoint import Checkpoints, SideFiles
-from engine.config import BELOW_ONE, POSITIVE, Lora, Options, flag, flags, identify, resolve, run_path
+from engine import distributed, log, optim, state, zero
+from engine.batches import Step
+from engine.checkpoint import Checkpoints
+from engine.config import POSITIVE, flag, flags, run_path
 from engine.config.ds_config import deepspeed_config
-from engine.data.index import Rows
-from engine.distributed import StopRequests, World
-from engine.dpo import reading
-from engine.dpo.encoder import Answers, Example, PairEncoder
-from engine.dpo.evaluation import evaluate
-from engine.dpo.format import AnswerFormat
-from engine.dpo.reference import Reference, drawn
+from engine.dpo.encoder import Answers
+from engine.dpo.task import DpoTask
 from engine.models import lora
-from engine.packing import Packer
 from engine.sampler import MegaBatchSampler
-from engine.schedule import Plan
-from engine.sft import prefixes, stopping
-from engine.sft.format import inherited_templates
 from engine.sft.model import TokenLosses
-from engine.sft.options import Chat, as_begun
+from engine.sft.task import ChatOptions
 
 import deepspeed
 import torch
-from transformers import AutoModelForCausalLM
-
-MAX_LENGTH = 1024  # of the prompt with one answer, unless --max-length is given
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(Chat, Lora, Options):
-    """A field that you add here is a flag, is saved with the run, and is checked on resume."""
+class Config(ChatOptions):
+    """`--help` lists all flags. A field that you add is one too, is saved with the run, and is checked on resume."""
 
-    model: str = flag("HuggingFaceTB/SmolLM2-135M-Instruct", "A Hugging Face name or a folder.", path=True)
-    batch_size: int = flag(8, "Pairs per optimizer step, over all ranks.", POSITIVE)
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    batch_size: int = 8  # pairs a step, over all ranks
     beta: float = flag(0.1, "How closely the model is held to the reference.", POSITIVE)
-    dropout: float | None = flag(0.0, "Overrides every dropout. The reference is computed with none.", BELOW_ONE)
+    dropout: float | None = 0.0  # the reference is computed with none
+    lora_rank: int = 16
 
     def experiment(self) -> str:
         """The run's name, apart from that of an SFT run on the same model."""
         return f"dpo-{super().experiment()}"
 
 
-class Data(NamedTuple):
-    """The training set, the dev sets by name, and what turns their rows into tokens."""
-
-    train: Rows
-    dev: dict[str, Rows]
-    encoder: PairEncoder
-
-
-def build_model(cfg: Config, source: models.Source, data: Data, adapter: lora.Adapter | None) -> TokenLosses:
+def build_model(cfg: Config, task: DpoTask, adapter: lora.Adapter | None) -> TokenLosses:
     """A module that gives each answer token's loss. There is no second model for the reference."""
-    base = models.load(source, cfg, AutoModelForCausalLM)  # already partitioned under ZeRO-3
-    chat = data.encoder.chat
-    new_ends = stopping.stop_at(base, chat, stopping.turn_ends(chat, data.train))
-    trains_ends = cfg.train_turn_ends and not cfg.hot_modules
-    adapted = lora.attach(base, cfg, adapter, tokens=new_ends if trains_ends else ())
-    model = models.ready(TokenLosses(adapted, data.encoder.packer), cfg)
-    stopping.report(new_ends, model, chat)
-    return model
+    base, new_tokens = task.load_base()  # already partitioned under ZeRO-3
+    model = lora.attach(base, cfg, adapter, tokens=new_tokens)
+    return task.ready(model)
 
 
 def pair_losses(chosen: Answers, rejected: Answers, beta: float) -> torch.Tensor:
@@ -76,73 +51,52 @@ def pair_losses(chosen: Answers, rejected: Answers, beta: float) -> torch.Tensor
     return -torch.nn.functional.logsigmoid(beta * margin)
 
 
-def evaluation_is_due(cfg: Config, plan: Plan, checkpoints: Checkpoints, step: int) -> bool:
-    """At the start, at the end, and every `--eval-every` steps or else every epoch."""
-    every = cfg.eval_every or plan.steps_per_epoch
-    is_due = step % every == 0 or step == plan.total_steps or checkpoints.best_step is None
-    return is_due and not checkpoints.is_evaluated(step)
-
-
-def save_is_due(cfg: Config, checkpoints: Checkpoints, step: int) -> bool:
-    """At the start, at a new best, and every `--save-every` steps or else at each evaluation and every ten minutes."""
-    if step in (0, checkpoints.best_step):
-        return True
-    if cfg.save_every:
-        return step % cfg.save_every == 0
-    return checkpoints.is_evaluated(step) or checkpoints.minutes_since_save() > 10
-
-
-def train(cfg: Config, world: World, plan: Plan, data: Data, model: TokenLosses, checkpoints: Checkpoints) -> None:
+def train(cfg: Config, task: DpoTask, model: TokenLosses, checkpoints: Checkpoints) -> None:
     """The loop. Kill it at any moment, and the same command goes on from the last checkpoint."""
-    sampler = MegaBatchSampler(len(data.train), cfg.batch_size, cfg.seed)
+    world = task.world
     parameters = optim.groups(model, cfg.lr, cfg.weight_decay)
     optimizer = torch.optim.AdamW(parameters, betas=cfg.betas, eps=cfg.eps, fused=True)
     ds_config = deepspeed_config(cfg, model)
     engine, optimizer, _, _ = deepspeed.initialize(model=model, optimizer=optimizer, config=ds_config)
+    zero.adopt(engine)  # clipping, skipped updates and fp32 gradient sums, alike at every stage
     done = checkpoints.resume(engine)
-    reference = Reference(checkpoints, data.encoder, cfg.micro_tokens)
 
-    def read(index: int, epoch: int) -> Example:
-        return reference.example(data.train, index)
-
-    def backward(step: Step) -> None:  # a function, so that a call that runs out of memory leaves no graph behind
+    def backward(step: Step) -> None:
         for batch in step.micro_batches:
-            pairs = data.encoder.compare(engine, batch)
+            pairs = task.encoder.compare(engine, batch)
             losses = pair_losses(pairs.chosen, pairs.rejected, cfg.beta)
-            engine.backward((losses * pairs.weights).sum() * step.scale, scale_wrt_gas=False)
+            engine.backward((losses * pairs.weights).sum() * step.scale, scale_wrt_gas=False)  # filler has weight 0
             logged = {"loss": losses, **pairs.rewards(cfg.beta)}
             metrics.add(**{name: values * pairs.weights / step.weight for name, values in logged.items()})
 
     def evaluate_and_save(step: int) -> None:
-        if data.dev and evaluation_is_due(cfg, plan, checkpoints, step):
-            scores = evaluate(data.dev, reference, pair_losses, cfg.beta, stop.check_midway)
+        if task.dev and checkpoints.evaluation_is_due(step, every=cfg.eval_every or task.plan.steps_per_epoch):
+            scores = task.evaluate(engine, steps.budget, stop.check_midway)
             checkpoints.record(step, scores, cfg.best_metric, cfg.best_direction)
             metrics.log_evaluation(step, scores)
-        if save_is_due(cfg, checkpoints, step):
+        if checkpoints.save_is_due(step, every=cfg.save_every, minutes=10):
             checkpoints.save(step, state.snapshot(engine))  # a local copy; the adapter is gathered in the background
 
-    end = checkpoints.last_step
-    steps = Steps(sampler, plan, read, data.encoder, world, budget=cfg.micro_tokens, seed=cfg.seed, start=done, end=end)
+    sampler = MegaBatchSampler(len(task.train), cfg.batch_size, cfg.seed)
+    steps = task.steps(sampler, start=done, end=checkpoints.last_step)
     with (
         log.Metrics(checkpoints.history, world) as metrics,
-        StopRequests(world, cfg.max_minutes, checkpoints, cfg.stall_minutes) as stop,
+        distributed.StopRequests(world, cfg.max_minutes, checkpoints, cfg.stall_minutes) as stop,
     ):
-        reference.compute(data.train, drawn(sampler, done, end), data.dev, stop)  # once a pair, and saved with the run
+        task.compute_reference(checkpoints, sampler, stop)
         evaluate_and_save(done)
         for step in steps:
             try:
-                backward(step)
+                backward(step)  # a function, so that a call that fails leaves no graph behind
             except torch.OutOfMemoryError as error:
                 steps.repeat_smaller(engine, error)
-                reference.budget = steps.budget  # for the evaluations to come
                 metrics.discard()
                 continue
             optim.set_lr(optimizer, step.lr_factor)
             engine.step()
             metrics.log(step.number, step.counts, **optim.report(engine))
             evaluate_and_save(step.number)
-            if step.number < end:
-                stop.check()  # on a signal or at --max-minutes: saves, and leaves
+            stop.check()  # on a signal or at --max-minutes: saves, and leaves
         checkpoints.finish()
     log.say(checkpoints.summary())
 
@@ -150,33 +104,14 @@ def train(cfg: Config, world: World, plan: Plan, data: Data, model: TokenLosses,
 def main(cfg: Config) -> Path:
     """Check the data and the model, then train. Returns the run folder."""
     world = distributed.start(cfg)
-    source = models.fetch(cfg, world)
-    cfg = as_begun(cfg, run_path(cfg), world)  # a resumed run keeps the day on which it began
-    chat = AnswerFormat(source.tokenizer, cfg, inherited_templates(cfg, world))
-    packer = Packer(source.config, cfg.fast, world.device, world)
-    encoder = PairEncoder(chat, packer, source.max_length(cfg.max_length, MAX_LENGTH))
-    train_rows, dev_rows = reading.load(cfg, world, source, encoder)
-    cpu_tokens = prefixes.cpu_tokens(chat, packer, [pair["chosen"] for pair in prefixes.sample(train_rows)])
-    lr = 1e-6 if cfg.full else 2e-5
-    cfg = resolve(
-        cfg, source, world, lr=lr, max_length=MAX_LENGTH, cpu_tokens=cpu_tokens, sequences=2, examples=len(train_rows)
-    )
-    data = Data(train_rows, dev_rows, encoder)
+    task = DpoTask(cfg, world, pair_losses, cfg.beta, lr=1e-6 if cfg.full else 2e-5, max_length=1024)
+    cfg = task.cfg  # with the rate, the precision and the memory plan filled in
     if cfg.dry_run:
-        encoder.show(data.train[0])
+        task.show()
         return run_path(cfg)
-
-    plan = schedule.plan(len(data.train), vars(cfg))
-    identity = identify(
-        cfg, plan, {"data": data.train, "base model": source, "input format": encoder}, data.dev, recipe=__file__
-    )
-    side_files: list[SideFiles] = [source.copy_tokenizer, chat.save] if cfg.full else [chat.save]
-    with Checkpoints(run_path(cfg), identity, world, cfg.keep, side_files) as checkpoints:
-        start = cfg.resume_from or cfg.init_from or cfg.model
-        log.say("the reference is this run's step 0" if checkpoints.newest else f"the reference is {start}")
-        adapter = lora.starting_adapter_of(cfg.init_from, checkpoints.newest, world, source)
-        model = build_model(cfg, source, data, adapter)
-        train(cfg, world, plan, data, model, checkpoints)
+    with task.checkpoints(recipe=__file__) as checkpoints:
+        model = build_model(cfg, task, task.starting_adapter(checkpoints))
+        train(cfg, task, model, checkpoints)
     return checkpoints.path
 
 

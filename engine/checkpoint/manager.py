@@ -232,6 +232,24 @@ class Checkpoints:
         """The same number on every rank."""
         return self.world.greatest(time.monotonic() - self._saved_time) / 60
 
+    def evaluation_is_due(self, step: int, every: int) -> bool:
+        """Every so many steps, at the end, and whenever there is no best yet; never twice for one step."""
+        is_due = step % every == 0 or step == self.identity.total_steps or self.best_step is None
+        return is_due and not self.is_evaluated(step)
+
+    def save_is_due(self, step: int, every: int | None = None, minutes: float = 10) -> bool:
+        """At the start, at a new best, and `every` so many steps, or else at each evaluation and after `minutes`."""
+        if step in (0, self.best_step):
+            return True
+        if every:
+            return step % every == 0
+        return self.is_evaluated(step) or self.minutes_since_save() > minutes
+
+    @property
+    def is_at_end(self) -> bool:
+        """Whether the engine has taken the run's last step."""
+        return self.engine.global_steps >= self.last_step
+
     def _advance_to(self, step: int, steps_taken: int) -> None:
         if step != steps_taken:
             raise UserError(f"this is step {step}, but the engine has taken {steps_taken}: call engine.step() first")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from typing import Any
 
 from engine.errors import UserError
@@ -47,6 +47,14 @@ def dashed(name: str) -> str:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """Checks each value against its flag's rule. A direct subclass is one group in `--help`."""
+
+    def __init_subclass__(cls) -> None:
+        """A subclass that gives a flag another default, as a plain value, keeps its help and its rules."""
+        for name in vars(cls).get("__annotations__", ()):
+            declared = (getattr(base, "__dataclass_fields__", {}).get(name) for base in cls.__bases__)
+            inherited = next(filter(None, declared), None)
+            if inherited and name in vars(cls) and not isinstance(vars(cls)[name], Field):
+                setattr(cls, name, field(default=vars(cls)[name], metadata=inherited.metadata))
 
     def __post_init__(self) -> None:
         for spec in fields(self):

@@ -48,6 +48,10 @@ class Saver(Protocol):
     def has_failed(self) -> bool:
         """Whether the last write has ended in an error, which `save_now` then raises."""
 
+    @property
+    def is_at_end(self) -> bool:
+        """Whether the run's last step has been taken."""
+
     def save_now(self) -> int:
         """Collective. Put the last whole step on disk, and return its number."""
 
@@ -91,9 +95,13 @@ class StopRequests:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     def check(self) -> None:
-        """Collective, between two steps. If any rank has a reason, all save and raise `Stopped`."""
+        """Collective, between two steps. If any rank has a reason, all save and raise `Stopped`.
+
+        After the last step there is nothing left to stop, so the run is allowed to finish.
+        """
         self._has_advanced = True
-        self.check_midway()
+        if not (self.checkpoints and self.checkpoints.is_at_end):
+            self.check_midway()
 
     def check_midway(self) -> None:
         """`check` for the middle of an evaluation, which a stop throws away.

@@ -13,6 +13,7 @@ from engine.retrieval import embedded, reading
 from engine.retrieval.groups import NOTHING_TO_RANK as NOTHING_TO_RANK
 from engine.retrieval.groups import Group, Groups, Sizes, read
 from engine.retrieval.groups import Item as Item
+from engine.retrieval.groups import Lookup as Lookup
 from engine.retrieval.groups import Sources as Sources
 from engine.retrieval.groups import read_corpus as read_corpus
 from engine.retrieval.labels import refuse_unclear

@@ -1,6 +1,7 @@
 """Making an update mean the same at every stage: its first state, its clipping, and its skipping when not finite."""
 
 import math
+import weakref
 
 from engine.errors import UserError
 from engine.zero.fetching import lighten_stage_3
@@ -14,6 +15,7 @@ from deepspeed import DeepSpeedEngine
 
 # These look at a parameter as a whole, and stages 1 to 3 give an optimizer flat slices of many.
 _NEED_WHOLE_PARAMETERS = ("Muon", "Adafactor")
+_ADOPTED: weakref.WeakSet[DeepSpeedEngine] = weakref.WeakSet()
 
 
 def _refuse_what_cannot_train(engine: DeepSpeedEngine) -> None:
@@ -50,7 +52,10 @@ def _clip_and_skip_ourselves(engine: DeepSpeedEngine) -> None:
 
 
 def adopt(engine: DeepSpeedEngine) -> None:
-    """Make a new engine behave alike at every stage."""
+    """Make a new engine behave alike at every stage. A second call does nothing."""
+    if engine in _ADOPTED:
+        return
+    _ADOPTED.add(engine)
     _refuse_what_cannot_train(engine)
     stage = engine.zero_optimization_stage()
     if engine.optimizer is inner_optimizer(engine):
@@ -71,4 +76,7 @@ def outcome(engine: DeepSpeedEngine) -> tuple[bool, float]:
     """Whether the last step updated the weights, and its gradient norm before clipping."""
     if not engine.was_step_applied():
         return False, math.nan
-    return True, float(engine.get_global_grad_norm())
+    norm = engine.get_global_grad_norm()
+    if norm is None:  # stage 0 in fp32
+        raise UserError("DeepSpeed reports no gradient norm at this stage: call zero.adopt(engine) before the loop")
+    return True, float(norm)

@@ -116,7 +116,9 @@ def gradients(model, packer, lengths, shared=0):
     rows = [np.r_[20 : 20 + shared, 40 + at : 40 + at + length] for at, length in enumerate(lengths)]
     inputs, read = packer.collate([Tokens(ids, np.array([len(ids) - 1])) for ids in rows])
     states = model(**inputs).last_hidden_state[read]
-    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    trained = {
+        name: weight for name, weight in model.named_parameters() if weight.requires_grad and "pooler" not in name
+    }
     loss = (states * torch.arange(states.shape[1])).sum()
     return dict(zip(trained, gpu.on_another_thread(torch.autograd.grad, loss, list(trained.values())), strict=True))
 
@@ -156,7 +158,7 @@ def test_a_hook_that_is_added_to_a_compiled_layer_fires(model):
 
 
 def wrong_backend(graph, _):
-    return lambda *inputs: [out * 1.1 for out in graph(*inputs)]
+    return lambda *inputs: [out + 0.3 for out in graph(*inputs)]
 
 
 def test_compiled_layers_that_differ_give_way_to_eager_ones(model, capsys):

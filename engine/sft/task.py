@@ -1,0 +1,93 @@
+"""A chat model's data, template and encoder, set up for a run."""
+
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from engine import models
+from engine.config import Lora, Options, resolve, run_path
+from engine.data.index import Rows
+from engine.distributed import World
+from engine.models.task import Check, Task
+from engine.packing import Packer
+from engine.sft import evaluation, prefixes, reading, stopping
+from engine.sft.encoder import Encoder, Weigh
+from engine.sft.format import ChatFormat, inherited_templates
+from engine.sft.model import TokenLosses
+from engine.sft.options import Chat, as_begun
+
+from deepspeed import DeepSpeedEngine
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatOptions(Chat, Lora, Options):
+    """All flags of a recipe that tunes a chat model."""
+
+
+ConfigT = TypeVar("ConfigT", bound=ChatOptions)
+
+
+class ChatTask(Task[ConfigT]):
+    """What the tasks that train a causal LM have in common."""
+
+    train: Rows
+    dev: dict[str, Rows]
+    chat: ChatFormat
+    packer: Packer
+    _new_ends: list[int]
+
+    def _begin(self, cfg: ConfigT, world: World, max_length: int) -> ConfigT:
+        """Fetch the model's files, and settle what rows are read by: the template's day, and the longest sequence."""
+        self.world = world
+        self.source = models.fetch(cfg, world)
+        self.packer = Packer(self.source.config, cfg.fast, world.device, world)
+        cfg = as_begun(cfg, run_path(cfg), world)
+        return replace(cfg, max_length=self.source.max_length(cfg.max_length, max_length))
+
+    def load_base(self) -> tuple[PreTrainedModel, list[int]]:
+        """The model, set to stop where the template ends a turn, and the tokens whose rows should train."""
+        base = models.load(self.source, self.cfg, AutoModelForCausalLM)
+        self._new_ends = stopping.stop_at(base, self.chat, stopping.turn_ends(self.chat, self.train))
+        trains_ends = self.cfg.train_turn_ends and not self.cfg.hot_modules
+        return base, self._new_ends if trains_ends else []
+
+    def ready(self, model: PreTrainedModel) -> TokenLosses:
+        """`models.ready` for the module that gives each target's loss, around the model with its adapter."""
+        module = models.ready(TokenLosses(model, self.packer), self.cfg)
+        stopping.report(self._new_ends, module, self.chat)
+        return module
+
+
+class SftTask(ChatTask[ConfigT]):
+    """`train` holds conversations or texts. `max_length` is the default of `--max-length`.
+
+    `reshape` turns a record of one's own into a known format, and `weigh` gives each taught token a factor.
+    """
+
+    encoder: Encoder
+
+    def __init__(
+        self,
+        cfg: ConfigT,
+        world: World,
+        max_length: int = 2048,
+        reshape: reading.Reshape | None = None,
+        weigh: Weigh | None = None,
+    ) -> None:
+        cfg = self._begin(cfg, world, max_length)
+        self.chat = ChatFormat(self.source.tokenizer, cfg, inherited_templates(cfg, world))
+        self.train, self.dev = reading.load(cfg, world, self.chat, reshape=reshape)
+        cpu_tokens = prefixes.cpu_tokens(self.chat, self.packer, self.train)
+        self.cfg = resolve(cfg, self.source, world, cpu_tokens=cpu_tokens, examples=len(self.train))
+        self.encoder = Encoder(self.chat, self.packer, cfg.max_length, self.cfg.micro_tokens, weigh)
+        self.encoder.require_targets(self.train)
+        self.fixed = {"input format": self.encoder}
+        self.side_files = [self.chat.save]
+
+    def show(self) -> None:
+        """Print what the model reads of the first rows, and what it learns."""
+        self.encoder.show(self.train[0])
+
+    def evaluate(self, engine: DeepSpeedEngine, budget: int, check: Check) -> dict[str, float]:
+        """Collective. Loss and perplexity."""
+        return evaluation.evaluate(engine, self.dev, self.encoder, budget, self.world, check)
