@@ -3,7 +3,6 @@
 With no flags it trains MiniLM on code search over Python's standard library.
 """
 
-import functools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -68,8 +67,10 @@ def train(cfg: Config, task: RerankTask, model: scorers.Scorer, checkpoints: Che
     zero.adopt(engine)  # clipping, skipped updates and fp32 gradient sums, alike at every stage
     done = checkpoints.resume(engine)
 
+    def query_losses(scores: torch.Tensor, batch: training.Batch) -> torch.Tensor:
+        return loss(cfg, scores, batch, task.top_grade)
+
     def backward(step: Step) -> None:
-        query_losses = functools.partial(loss, cfg, top_grade=task.top_grade)
         if cfg.sparse_backward:  # scores every pair, and gives only those that matter to go through again
             batches = sparse.micro_batches(engine, step, query_losses, cfg.seed, world)
         else:

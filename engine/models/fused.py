@@ -49,6 +49,18 @@ class _Plain(NamedTuple):
     b: nn.Linear
     dropout: nn.Module
     hooks: list[dict[int, Any]]  # a user's hook on a part must fire, so the part is then called
+    is_dora: bool
+
+
+def _dora(x: Tensor, plain: _Plain, scale: float, magnitude: Tensor) -> Tensor:
+    """PEFT's DoRA, whose own code can't be traced. The norm counts as a constant, as in the paper."""
+    weight = plain.base.weight
+    gain = magnitude / (weight + scale * plain.b.weight @ plain.a.weight).detach().norm(dim=1)
+    dropped = plain.dropout(x)
+    unbiased = nn.functional.linear(x, weight)
+    of_dropped = unbiased if dropped is x else nn.functional.linear(dropped, weight)
+    out = unbiased + (gain - 1) * of_dropped + gain * plain.b(plain.a(dropped) * scale)
+    return out if plain.base.bias is None else out + plain.base.bias
 
 
 class FusedLinear(peft.tuners.lora.Linear):
@@ -58,13 +70,14 @@ class FusedLinear(peft.tuners.lora.Linear):
     _plain: _Plain | None = None
 
     def update_layer(self, *args: Any, **kwargs: Any) -> None:
-        """Add an adapter. The fused path is for a layer with one, that has no bias or variant."""
+        """Add an adapter. The fused path is for a layer with one, that has no bias, and no variant but DoRA."""
         super().update_layer(*args, **kwargs)
         self._plain = None
         name, *others = self.lora_A
-        if type(self.base_layer) is nn.Linear and not others and not self.lora_variant and not self.lora_bias[name]:
+        is_known = not self.lora_variant or self.use_dora[name]
+        if type(self.base_layer) is nn.Linear and not others and is_known and not self.lora_bias[name]:
             parts = self.base_layer, self.lora_A[name], self.lora_B[name], self.lora_dropout[name]
-            self._plain = _Plain(name, *parts, hook_tables(parts))
+            self._plain = _Plain(name, *parts, hook_tables(parts), self.use_dora[name])
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """The base layer's output plus the adapter's."""
@@ -73,12 +86,14 @@ class FusedLinear(peft.tuners.lora.Linear):
             return super().forward(x, *args, **kwargs)
         scale = self.scaling[plain.name]
         if torch.compiler.is_compiling():  # the compiler fuses what it can
+            if plain.is_dora:
+                return _dora(x, plain, scale, self.lora_magnitude_vector[plain.name].weight)
             return plain.base(x) + plain.b(plain.a(plain.dropout(x)) * scale)
 
         weight, bias, a, b = plain.base.weight, plain.base.bias, plain.a.weight, plain.b.weight
         base_trains = weight.requires_grad or (bias is not None and bias.requires_grad)
         drops = self.training and type(plain.dropout) is not nn.Identity and plain.dropout.p
-        if base_trains or drops or any(plain.hooks):
+        if plain.is_dora or base_trains or drops or any(plain.hooks):
             return super().forward(x)
         if _merging_pays(x, weight):
             return nn.functional.linear(x, weight.addmm(b, a, alpha=scale), bias)

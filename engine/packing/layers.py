@@ -3,6 +3,7 @@
 Either way it is transformers' own `forward`. A layer with a user's hook in it runs plainly.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,8 +11,9 @@ from engine import log
 from engine.packing import tail
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch._dynamo.exc import TorchDynamoException
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 _MOST_GRAPHS = 64  # one for each kind of layer, in training and evaluation, with and without the adapter
@@ -63,6 +65,7 @@ class LayerForward:
         self.per_token = per_token
         self.compiled: Compiled | None = None
         self.only_packed = False  # ordinary calls, such as `generate` makes, are not worth a graph of their own
+        self.recomputes = False  # here, around the graph: transformers' own checkpoint would break it
         self._hooks_inside = hook_tables(part for part in layer.modules() if part is not layer)
         self._hooks_outside = hook_tables([layer, *follow])
 
@@ -71,29 +74,37 @@ class LayerForward:
         read = kwargs.pop("tail", None)
         layer = self.layer
         if any(self._hooks_inside):
-            return _stock_forward(layer, *args, **kwargs)
+            return self._run(_stock_forward, layer, args, kwargs)
         if self.compiled and self.compiled.is_on and (read is not None or not self.only_packed):
             try:
-                return self._run_compiled(self.compiled, *args, **kwargs)
+                return self._run(self.compiled.forward, layer, *_traceable(args, kwargs))
             except TorchDynamoException as error:
                 self.compiled.give_up(str(error).strip().partition("\n")[0])
         if self._can_skip(read):
             layer = tail.skipping_unread(layer, self.per_token, read.wanted)
             kwargs["layout"] = read.layout
-        return _stock_forward(layer, *args, **kwargs)
+        return self._run(_stock_forward, layer, args, kwargs)
+
+    def _run(self, forward: Callable[..., Any], layer: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if self.recomputes and layer.training and torch.is_grad_enabled():
+            return checkpoint(functools.partial(forward, layer, **kwargs), *args, use_reentrant=False)
+        return forward(layer, *args, **kwargs)
 
     def _can_skip(self, read: object) -> bool:
         if not self.per_token or not isinstance(read, tail.ReadPositions) or len(read.wanted) == read.layout.tokens:
             return False
         return not any(_is_a_users(hook) for table in self._hooks_outside for hook in table.values())
 
-    def _run_compiled(self, compiled: Compiled, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled() and not hidden.requires_grad:  # so that the first layer shares the others' graph
-            hidden = hidden.detach().requires_grad_()
-        if "layout" in kwargs:
-            kwargs["layout"] = kwargs["layout"].traceable(hidden.dtype)
-            kwargs.pop("position_ids", None)  # unused by the layers, and a view whose offset differs by the call
-        return compiled.forward(self.layer, hidden, *args, **kwargs)
+
+def _traceable(args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """A layer's arguments, in a form for which one graph serves every layer and every call."""
+    hidden, *others = args
+    if torch.is_grad_enabled() and not hidden.requires_grad:  # as the first layer's input may not
+        hidden = hidden.detach().requires_grad_()
+    if "layout" in kwargs:
+        kwargs = kwargs | {"layout": kwargs["layout"].traceable(hidden.dtype)}
+        kwargs.pop("position_ids", None)  # unused by the layers, and a view whose offset differs by the call
+    return (hidden, *others), kwargs
 
 
 def compile_layers(module: nn.Module, only_packed: bool) -> Compiled | None:
@@ -107,4 +118,6 @@ def compile_layers(module: nn.Module, only_packed: bool) -> Compiled | None:
             layer.forward = LayerForward(layer)
         layer.forward.compiled = compiled
         layer.forward.only_packed = only_packed
+        layer.forward.recomputes = layer.gradient_checkpointing
+        layer.gradient_checkpointing = False
     return compiled

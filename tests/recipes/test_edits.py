@@ -191,7 +191,10 @@ WRONG_ORDERS = {
         "    checkpoints.save(0, state.snapshot(engine))\n",
     ),
     "save before finish": ("    log.say(checkpoints.summary())\n", "    checkpoints.save(4, state.snapshot(engine))\n"),
-    "was the best, and was not saved": ("        if save_is_due(cfg, checkpoints, step):\n", "        return\n"),
+    "was the best, and was not saved": (
+        "        if checkpoints.save_is_due(step, every=cfg.save_every, minutes=10):\n",
+        "        return\n",
+    ),
     "can't be restored in place": ("    done = checkpoints.resume(engine)\n", "    checkpoints.remember('count', 0)\n"),
     "as a copy of a ZeRO-3 parameter is": (
         "    done = checkpoints.resume(engine)\n",
