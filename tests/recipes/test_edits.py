@@ -200,7 +200,7 @@ WRONG_ORDERS = {
         "    done = checkpoints.resume(engine)\n",
         "    checkpoints.remember('copies', [p.clone() for p in model.parameters()])\n",
     ),
-    "the ranks drew different examples": ("    done = checkpoints.resume(engine)\n", "    sampler.seed = world.rank\n"),
+    "the ranks drew different examples": ("    steps = task.steps(", "    sampler.seed = world.rank\n"),
     "nothing says whether dev/wer should rise or fall": (
         "            checkpoints.record(step, scores,",
         "            scores = {'dev/wer': 0.5}\n",
