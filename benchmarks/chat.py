@@ -19,8 +19,8 @@ from benchmarks.common import CUDA, DTYPE, PRECISION, SMOLLM
 from benchmarks.sets import Row
 from benchmarks.throughput import LR, OURS, Contender, Watch, sorted_loops
 from engine import distributed
+from engine.data.stdlib import docstrings
 from engine.models.text import Tokenizer
-from engine.sft.embedded import docstrings
 from engine.sft.encoder import tokenise
 from engine.sft.format import ChatFormat
 from engine.sft.options import Chat

@@ -17,7 +17,6 @@ from benchmarks.common import CUDA, PRECISION
 from benchmarks.sets import Row
 from engine import models
 from engine.data import stdlib
-from engine.embed import embedded
 from engine.embed.model import Vectorizer
 from engine.log import tracking
 from engine.models import lora
@@ -71,7 +70,7 @@ def reuse_freed_memory() -> None:
 
 def code_pairs(split: str, count: int) -> list[Row]:
     """The default job's pairs. No text repeats, as the peer would count a repeat as a negative."""
-    (path,) = stdlib.embedded(embedded.code_pairs, embedded.SIZES)[split]
+    path = stdlib.paths("code_pairs")[split]
     by_query = {row["query"]: row for row in sets.json_lines(Path(path))}
     return list({" ".join(row["pos"][0].split()): row for row in by_query.values()}.values())[:count]
 

@@ -16,6 +16,7 @@ from benchmarks import common
 from engine import distributed, models
 from engine.cli.plot import plot
 from engine.config import Model, Reading
+from engine.data import sets
 from engine.log import tracking
 from engine.packing import Packer
 from engine.sft import reading
@@ -71,7 +72,7 @@ def conversation(cfg: Config, turns: int, folder: Path) -> Work:
     encoder = Encoder(chat, Packer(source.config, True, world.device), max_length=100 * turns)
     messages = [{"role": "assistant" if at % 2 else "user", "content": _text(8, at)} for at in range(turns)]
     data = common.write_rows(folder / "rows.jsonl", [{"messages": messages}])
-    return lambda: encoder.encode(reading.read([str(data)], Reading(), world, chat)[0])
+    return lambda: encoder.encode(sets.read([str(data)], Reading(), world, reading.data_format(chat))[0])
 
 
 JOBS = {

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from engine.data import stdlib
-from engine.retrieval import embedded
 
 import bm25s
 import numpy as np
@@ -30,9 +29,8 @@ def _table(path: Path, delimiter: str = ",") -> list[Row]:
 
 
 def code(root: Path, split: str) -> list[Row]:
-    """The default job's data, whose dev set stands in for a test set."""
-    paths = stdlib.embedded(embedded.code_search, embedded.SIZES)
-    (path,) = paths["train" if split == "train" else "dev"]
+    """Code search over the standard library, whose dev set stands in for a test set."""
+    path = stdlib.paths("code_search")["train" if split == "train" else "dev"]
     return json_lines(Path(path))
 
 

@@ -25,6 +25,7 @@ _ADDED_SINCE: dict[str, Any] = {
         *("raw-cells", "special-tokens", "swift-labels", "template", "unknown-characters", "unread-fields"),
     ],
     "one_positive": True,
+    "default_data": "code_search",
 }
 FORMER_SETTINGS = _ADDED_IN_FORMAT_2 | _ADDED_SINCE
 

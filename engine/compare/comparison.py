@@ -8,8 +8,8 @@ from engine import log
 from engine.compare.sides import Ranking, Side
 from engine.errors import UserError
 from engine.log.differences import Difference, paired
-from engine.rerank.evaluation import Metrics
 from engine.retrieval.groups import Group, Item
+from engine.retrieval.metrics import Metrics
 
 TOP = 5  # the documents that are kept of a ranking; and as many positives from further down
 _EXCERPT = 300  # characters

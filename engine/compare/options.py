@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from engine.config import POSITIVE, Device, Model, flag
 from engine.embed.options import Prompts
-from engine.rerank.evaluation import MEASURES, Metrics
 from engine.rerank.templates import Scoring
 from engine.retrieval.groups import Sources
+from engine.retrieval.metrics import MEASURES, Metrics
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from engine import log
@@ -11,15 +11,16 @@ from engine.data import index
 from engine.data.values import BadRow
 from engine.errors import UserError
 from engine.retrieval import formats, judgements, reading, trec
-from engine.retrieval.groups import Group, Groups, Item, Lookup
+from engine.retrieval.groups import Group, Groups, Item
 from engine.retrieval.labels import refuse_unclear
+from engine.retrieval.pool import cache_key
 
 
 def _index(cfg: Comparing, needs_texts: bool, for_retriever: bool = False) -> index.Rows:
     """Where a side is a model, which `needs_texts`, neither side is given a query's own entry. Else runs stay whole."""
 
     def fill(builder: index.Builder) -> None:
-        reader = reading.Reader(builder, for_retriever)
+        reader = reading.Reader(builder, cfg, for_retriever)
         reader.pool.needs_texts = needs_texts
         reader.judgements.drops_own_entry &= needs_texts
         reader.read(cfg.data)
@@ -28,9 +29,7 @@ def _index(cfg: Comparing, needs_texts: bool, for_retriever: bool = False) -> in
         builder.facts["is_qrels"] = reader.judgements.has_qrels
         builder.facts["has_run"] = reader.judgements.run_rows > 0
 
-    settings = [getattr(cfg, setting.name) for setting in fields(Lookup)]
-    readers = index.code_digest(reading.Reader.read)
-    rows = index.index(cfg.data, cfg, "score", fill, settings, readers, needs_texts, for_retriever)
+    rows = index.index(cfg.data, cfg, "score", fill, cache_key(cfg), needs_texts, for_retriever)
     if cfg.out:
         rows.refuse_overwriting(cfg.out)
     return rows
@@ -76,7 +75,7 @@ def _scores_by_query(path: str, cfg: Comparing) -> dict[str, dict[str, float]]:
         for query_and_scores in scores.items():
             builder.add(query_and_scores, path)
 
-    rows = index.index([path], cfg, "dev", fill, index.code_digest(judgements.judgement))
+    rows = index.index([path], cfg, "dev", fill)
     rows.report(path, f"{len(rows):,} queries")
     if cfg.out:
         rows.refuse_overwriting(cfg.out)

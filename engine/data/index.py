@@ -7,11 +7,12 @@ import marshal
 import os
 import re
 import sqlite3
+import time
 from array import array
 from collections.abc import Callable, Collection, Hashable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from engine import files, log, outputs
 from engine.data import containers, fields, jsons, parallel, sources
@@ -23,11 +24,9 @@ from engine.errors import UserError
 import numpy as np
 import orjson
 
-if TYPE_CHECKING:
-    from engine.config import Reading
-
 SHOWN = 20  # bad rows that one message lists
 _WRITTEN_TOGETHER = 100
+_DAYS_KEPT = 30  # an index that is unused for longer is pruned
 _UNDECODED_BYTE = re.compile(r"\\udc[89a-f]")  # as repr shows it
 Take = Callable[[Any, str], Any]  # is given a record and its place, which is FILE:LINE
 _SCHEMA = """
@@ -38,6 +37,18 @@ _SCHEMA = """
     CREATE TABLE skipped (problem TEXT);
     CREATE TABLE pictures (digest TEXT PRIMARY KEY, path TEXT, width INT, height INT);
 """
+
+
+class ReadOptions(NamedTuple):
+    """How files are read: the values of the flags with these names."""
+
+    columns: tuple[str, ...]
+    ignore_fields: tuple[str, ...]
+    accept: tuple[str, ...]
+    skip_bad_rows: bool
+    encoding: str
+    raw_values: bool
+    datasets_folders: bool
 
 
 class Misread(BadRow):
@@ -102,11 +113,11 @@ class _Converter:
 class Builder:
     """Takes a format's rows as they are read, and keeps account of the bad ones. `split` is train, dev or score."""
 
-    def __init__(self, db: sqlite3.Connection, cfg: "Reading", split: str) -> None:
+    def __init__(self, db: sqlite3.Connection, options: ReadOptions, split: str) -> None:
         self.db = db
-        self.cfg = cfg
+        self.options = options
         self.split = split
-        self.ignored = set(map(field_name, cfg.ignore_fields))
+        self.ignored = set(map(field_name, options.ignore_fields))
         self.needs_columns = split != "dev"  # whether each entry of --columns must apply; a dev set may have our names
         self.facts: dict[str, Any] = {"formats": [], "notes": [], "warnings": {}}  # a format may add its own
         self.prose = False  # whether a .txt file with no header holds one text a line
@@ -134,7 +145,7 @@ class Builder:
         A table's header is recognised by `names`. `kind` is for a file beside the data, such as the corpus.
         With `convert`, records go to that first, on every core, and `take` gets its results. It must change nothing.
         """
-        listing = sources.expand(source, self.split, self.cfg.datasets_folders, self.cfg.accept)
+        listing = sources.expand(source, self.split, self.options.datasets_folders, self.options.accept)
         self.watch(sources.location(source))
         for doubt in listing.doubts:
             self.doubt_file(source, doubt)
@@ -145,7 +156,7 @@ class Builder:
             name = source if source.startswith(sources.HUB) and len(listing.paths) == 1 else path
             if not kind:
                 self.positions.setdefault(name, self.positions.get(source, 0))
-            columns = fields.Columns(self.cfg.columns, kind)
+            columns = fields.Columns(self.options.columns, kind)
             records = containers.read(Path(path), self._hints(name, names, columns, kind))
             converter = _Converter(name, columns, self.ignored, convert or take)
             results = parallel.ordered_map(converter, records) if convert else map(converter, records)
@@ -171,19 +182,19 @@ class Builder:
             doubt=functools.partial(self.doubt_file, name),
             note=functools.partial(self.note, name),
             split=self.split,
-            encoding=self.cfg.encoding,
+            encoding=self.options.encoding,
             prose=self.prose,
             every_row=self.prose and self.split == "score" and not kind,  # texts that each get a line of output
             by_number=bool(columns.names) and all(map(str.isdigit, columns.names)),
-            raw_values=self.cfg.raw_values,
-            accept=self.cfg.accept,
+            raw_values=self.options.raw_values,
+            accept=self.options.accept,
             ignored=self.ignored,
         )
 
     def _check_unread(self, place: str, unread: list[fields.Unread], kind: str, is_taken: bool) -> None:
         """A field that may change a row's meaning makes a bad row, where the row is learned from or evaluated on."""
         doubtful = [field for field in unread if field.may_change_meaning and not kind and self.split != "score"]
-        if doubtful and "unread-fields" not in self.cfg.accept:
+        if doubtful and "unread-fields" not in self.options.accept:
             paths = ", ".join(field.path for field in doubtful)
             names = " ".join(dict.fromkeys(field.name for field in doubtful))
             problem = f"{paths} is not read, and may change what the row means: if not, give --ignore-fields {names}"
@@ -195,13 +206,13 @@ class Builder:
 
     def doubt(self, place: str, doubt: Doubt) -> None:
         """Raises BadRow for a doubt about a row, unless `--accept` names it. Then it is a warning."""
-        if doubt.kind not in self.cfg.accept:
+        if doubt.kind not in self.options.accept:
             raise BadRow(doubt.refusal)
         self.warn(place, doubt.problem)
 
     def doubt_file(self, name: str, doubt: Doubt) -> None:
         """As `doubt`, for a file or a folder, which `--skip-bad-rows` does not pass over."""
-        if doubt.kind not in self.cfg.accept:
+        if doubt.kind not in self.options.accept:
             raise UserError(_printable(f"{name}: {doubt.refusal}"))
         self.warn(name, _printable(doubt.problem))
 
@@ -212,7 +223,7 @@ class Builder:
     def reject(self, place: str, problem: BadRow) -> None:
         """Note a bad row. Unless they are to be skipped, a screenful of them ends the reading."""
         message = _printable(f"{place}: {problem}")
-        if self.cfg.skip_bad_rows:
+        if self.options.skip_bad_rows:
             self.db.execute("INSERT INTO skipped VALUES (?)", (message,))
             if self.on_skip:
                 self.on_skip(message, problem.record)
@@ -316,23 +327,49 @@ class Rows(Sequence[Any]):
         log.warn("\n  ".join(lines))
 
 
-def index(sources: Sequence[str], cfg: "Reading", split: str, fill: Callable[[Builder], None], *key: Any) -> Rows:
-    """The rows that `fill` adds, from the cache unless a file that it read, the reader's code or `key` has changed."""
+def index(sources: Sequence[str], cfg: object, split: str, fill: Callable[[Builder], None], *key: Any) -> Rows:
+    """The rows that `fill` adds, from the cache unless a file that it read, the reader's code or `key` has changed.
+
+    `cfg` is any config that has the fields of `ReadOptions`.
+    """
     if not sources:
         raise UserError("there is no data: give --train")
-    settings = (cfg.columns, cfg.ignore_fields, cfg.accept, cfg.skip_bad_rows, cfg.encoding, cfg.raw_values)
-    name = files.digest(
-        os.getcwd(), sources, settings, cfg.datasets_folders, split, code_digest(index), code_digest(fill), key
-    )
+    options = ReadOptions(*(getattr(cfg, name) for name in ReadOptions._fields))
+    name = files.digest(_origin(sources), sources, options, split, _engine_digest(), code_digest(fill), key)
     path = files.cache_dir("data") / f"{name[:32]}.sqlite"
-    if not _is_current(path):
-        with files.replacing(path) as scratch, closing(sqlite3.connect(scratch)) as db:
-            db.executescript(_SCHEMA)
-            builder = Builder(db, cfg, split)
-            builder.positions = {source: sources.index(source) for source in sources}
-            fill(builder)
-            _finish(builder, ", ".join(sources))
+    if _is_current(path):
+        with suppress(OSError):  # a shared cache may be read-only
+            os.utime(path)
+        return Rows(path)
+
+    _prune(path.parent)
+    with files.replacing(path) as scratch, closing(sqlite3.connect(scratch)) as db:
+        db.executescript(_SCHEMA)
+        builder = Builder(db, options, split)
+        builder.positions = {source: sources.index(source) for source in sources}
+        fill(builder)
+        _finish(builder, ", ".join(sources))
     return Rows(path)
+
+
+def _origin(names: Sequence[str]) -> str | None:
+    """The working directory, if any of these sources is relative to it."""
+    return None if all(os.path.isabs(sources.location(name)) for name in names) else os.getcwd()
+
+
+def _prune(folder: Path) -> None:
+    """Delete the indexes, and their lists of skipped rows, that no job has used lately."""
+    oldest = time.time() - _DAYS_KEPT * 24 * 3600
+    for path in (*folder.glob("*.sqlite"), *folder.glob("*.skipped.txt")):
+        with suppress(OSError):  # another job may be pruning too
+            if path.stat().st_mtime < oldest:
+                path.unlink()
+
+
+@functools.cache
+def _engine_digest() -> str:
+    """Changes with any of the engine's code, since a format may call on any of it."""
+    return files.digest([files.file_digest(path) for path in sorted(Path(files.__file__).parent.rglob("*.py"))])
 
 
 def code_digest(function: Callable[..., Any]) -> str:
@@ -353,7 +390,7 @@ def _is_current(path: Path) -> bool:
 
 
 def _finish(builder: Builder, names: str) -> None:
-    for entry in builder.cfg.columns:
+    for entry in builder.options.columns:
         if entry not in builder.mapped and builder.needs_columns:
             raise UserError(f"--columns {entry}: {names} has no field {entry.partition('=')[2]!r}")
     builder.fail()

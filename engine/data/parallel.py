@@ -1,4 +1,7 @@
-"""`map` on several cores, for a stream too long to hold."""
+"""`map` on several cores, for a stream too long to hold.
+
+`Pool.imap` won't do: it reads its whole input ahead, on another thread, and hangs if a worker is killed.
+"""
 
 import itertools
 import multiprocessing

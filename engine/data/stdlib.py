@@ -1,4 +1,4 @@
-"""Real data that every user has: the documented functions and classes of the running Python's standard library."""
+"""The recipes' default data sets, made from the documented functions and classes of Python's standard library."""
 
 import ast
 import json
@@ -7,13 +7,17 @@ import re
 import sys
 import sysconfig
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from engine import files
 
 _SKIPPED = re.compile(r"site-packages|dist-packages|test|idlelib|lib2to3|turtledemo|encodings|__")
+_VERBS = {"Add", "Call", "Check", "Close", "Convert", "Create", "Get", "Make", "Parse", "Read", "Remove", "Return"}
+_VERBS |= {"Run", "Send", "Set", "Write"}
+
+Row = dict[str, Any]
 
 
 class Definition(NamedTuple):
@@ -22,6 +26,11 @@ class Definition(NamedTuple):
     summary: str  # the docstring's first sentence
     code: str  # without the docstring
     is_class: bool
+
+    @property
+    def signature(self) -> str:
+        """A function's `def` line."""
+        return next(line for line in self.code.splitlines() if not line.startswith("@"))
 
 
 def _definitions(path: Path) -> Iterator[Definition]:
@@ -47,19 +56,88 @@ def modules(split: str) -> list[list[Definition]]:
     return found
 
 
-def embedded(make: Callable[[str, random.Random], Iterable[Any]], size: dict[str, int]) -> dict[str, tuple[str, ...]]:
-    """`train` and `dev` settings for the rows that `make(split, rng)` gives, written to the cache once."""
-    code = [files.file_digest(Path(path)) for path in (__file__, make.__code__.co_filename)]
-    folder = files.cache_dir("embedded") / files.digest(sys.version, make.__name__, size, code)[:16]
-    paths = {split: folder / make.__name__ / f"{split}.jsonl" for split in size}
-    for split, path in paths.items():
+def short_functions(module: list[Definition]) -> list[Definition]:
+    """The functions of 60 to 500 characters."""
+    return [each for each in module if not each.is_class and 60 <= len(each.code) <= 500]
+
+
+def _search(split: str, rng: random.Random, document: Callable[[Definition], str]) -> Iterator[Row]:
+    """A summary as the query. Its function is the positive, and others of the same module are the negatives."""
+    negatives = 3 if split == "train" else 9
+    for functions in map(short_functions, modules(split)):
+        documents = [document(function) for function in functions]
+        for function, positive in zip(functions, documents, strict=True):
+            others = sorted(set(documents) - {positive})
+            if len(others) >= negatives:
+                yield {"query": function.summary, "pos": [positive], "neg": rng.sample(others, negatives)}
+
+
+def signature_search(split: str, rng: random.Random) -> Iterator[Row]:
+    """For rerankers: a summary against `def` lines, which leave an untuned model room to improve."""
+    return _search(split, rng, lambda function: function.signature)
+
+
+def code_search(split: str, rng: random.Random) -> Iterator[Row]:
+    """For rerankers: a summary against whole functions."""
+    return _search(split, rng, lambda function: function.code)
+
+
+def code_pairs(split: str, rng: random.Random) -> Iterator[Row]:
+    """For embedders: a summary and its function, with no negatives. No summary of dev is trained on."""
+    held_out = {each.summary for module in modules("dev") for each in module} if split == "train" else set()
+    for functions in map(short_functions, modules(split)):
+        for function in functions:
+            if function.summary not in held_out:
+                yield {"query": function.summary, "pos": [function.code]}
+
+
+def docstrings(split: str, rng: random.Random) -> Iterator[Row]:
+    """For SFT: a function, answered with its summary."""
+    instruction = "Write this function's docstring."
+    for functions in map(short_functions, modules(split)):
+        for function in functions:
+            yield {"instruction": instruction, "input": function.code, "output": function.summary}
+
+
+def moods(split: str, rng: random.Random) -> Iterator[Row]:
+    """For DPO: PEP 257's "Return the sum." is chosen, and "Returns the sum." is rejected."""
+    for row in docstrings(split, rng):
+        summary = row.pop("output")
+        verb, _, rest = summary.partition(" ")
+        if verb in _VERBS and len(row["input"]) <= 200:
+            yield row | {"chosen": summary, "rejected": f"{verb}s {rest}"}
+
+
+def class_or_function(split: str, rng: random.Random) -> Iterator[Row]:
+    """For prompt tuning: a summary, labelled with what it describes. The two classes are balanced."""
+    every = [definition for module in modules(split) for definition in module]
+    classes = [definition for definition in every if definition.is_class]
+    functions = [definition for definition in every if not definition.is_class]
+    for definition in classes + rng.sample(functions, len(classes)):
+        yield {"text": definition.summary, "label": "class" if definition.is_class else "function"}
+
+
+# Each set's rows, and the most that it keeps of each split.
+_SETS = {
+    "signature_search": (signature_search, {"train": 2500, "dev": 500}),
+    "code_search": (code_search, {"train": 800, "dev": 200}),
+    "code_pairs": (code_pairs, {"train": 2048, "dev": 500}),
+    "docstrings": (docstrings, {"train": 160, "dev": 40}),
+    "moods": (moods, {"train": 64, "dev": 32}),
+    "class_or_function": (class_or_function, {"train": 800, "dev": 200}),
+}
+
+
+def paths(name: str) -> dict[str, str]:
+    """The `train` and `dev` files of the set `name`, which are written to the cache once."""
+    make_rows, sizes = _SETS[name]
+    version = files.digest(sys.version, files.file_digest(Path(__file__)))[:16]
+    found = {}
+    for split, size in sizes.items():
+        path = files.cache_dir("embedded") / version / name / f"{split}.jsonl"
         if not path.exists():
             rng = random.Random(0)
-            rows = list(dict.fromkeys(json.dumps(row) + "\n" for row in make(split, rng)))
-            files.write_text(path, "".join(rng.sample(rows, min(size[split], len(rows)))))
-    return {split: (str(path),) for split, path in paths.items()}
-
-
-def short_functions(module: list[Definition]) -> list[Definition]:
-    """Those of 60 to 500 characters."""
-    return [d for d in module if not d.is_class and 60 <= len(d.code) <= 500]
+            rows = list(dict.fromkeys(json.dumps(row) + "\n" for row in make_rows(split, rng)))
+            files.write_text(path, "".join(rng.sample(rows, min(size, len(rows)))))
+        found[split] = str(path)
+    return found

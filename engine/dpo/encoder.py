@@ -11,7 +11,7 @@ from engine.data.doubts import Doubt
 from engine.data.values import BadRow
 from engine.dpo.pairs import SIDES, Pair
 from engine.packing import Packer, Tokens
-from engine.sft.encoder import Encoder, Lesson
+from engine.sft.encoder import Encoder, LabelledSequence
 from engine.sft.format import ChatFormat
 
 import numpy as np
@@ -27,20 +27,20 @@ class Example(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """A piece's data. A side has several lessons where the template rewrites its earlier turns."""
+    """A piece's data. A side has several sequences where the template rewrites its earlier turns."""
 
-    sides: list[list[Lesson]]  # the chosen and the rejected
+    sides: list[list[LabelledSequence]]  # the chosen and the rejected
     reference: Sequence[float]
 
     @property
-    def lessons(self) -> list[Lesson]:
+    def sequences(self) -> list[LabelledSequence]:
         """Of both sides, in order."""
-        return [lesson for side in self.sides for lesson in side]
+        return [sequence for side in self.sides for sequence in side]
 
     @property
     def lengths(self) -> list[int]:
         """The tokens of each answer."""
-        return [sum(len(lesson.targets) for lesson in side) for side in self.sides]
+        return [sum(len(sequence.targets) for sequence in side) for side in self.sides]
 
 
 @dataclass(frozen=True)
@@ -77,16 +77,18 @@ class Comparison(NamedTuple):
         return {"reward_accuracy": (margin.sign() + 1) / 2, "reward_margin": margin, "chosen_reward": chosen}
 
 
-def _spelt_out(lesson: Lesson) -> np.ndarray:
+def _all_ids(sequence: LabelledSequence) -> np.ndarray:
     """Its ids, with the last target too."""
-    return np.append(lesson.tokens.ids, lesson.targets[-1])
+    return np.append(sequence.tokens.ids, sequence.targets[-1])
 
 
-def _scored_from(lesson: Lesson, start: int) -> Lesson:
-    """The lesson with all its tokens from position `start` up to its answer as targets too."""
-    more = np.arange(start - 1, lesson.tokens.read[0])
-    read = np.concatenate([more, lesson.tokens.read])
-    return Lesson(Tokens(lesson.tokens.ids, read), _spelt_out(lesson)[read + 1], np.ones(len(read), np.float32))
+def _scored_from(sequence: LabelledSequence, start: int) -> LabelledSequence:
+    """The sequence with all its tokens from position `start` up to its answer as targets too."""
+    more = np.arange(start - 1, sequence.tokens.read[0])
+    read = np.concatenate([more, sequence.tokens.read])
+    return LabelledSequence(
+        Tokens(sequence.tokens.ids, read), _all_ids(sequence)[read + 1], np.ones(len(read), np.float32)
+    )
 
 
 class Checked(NamedTuple):
@@ -108,7 +110,7 @@ class PairEncoder:
     def check(self, pair: Pair) -> Checked:
         """Raises BadRow if a pair can't be learned from as it is meant."""
         doubts = [doubt for side in SIDES for doubt in self.chat.check(pair[side])]
-        _, counts = self._lessons(pair)
+        _, counts = self._sequences(pair)
         return Checked(list(dict.fromkeys(doubts)), bool(counts["rows cut"]))
 
     def cost(self, example: Example) -> float:
@@ -129,16 +131,16 @@ class PairEncoder:
 
     def encode(self, example: Example) -> list[Piece[Encoded]]:
         """The piece's weight is the pair's, so that the loss is a weighted mean over pairs."""
-        sides, counts = self._lessons(example.pair)
+        sides, counts = self._sequences(example.pair)
         encoded = Encoded(sides, example.reference)
-        sequences = [lesson.tokens for lesson in encoded.lessons]
-        return [self.sides.piece(encoded, sequences, example.pair.get("weight", 1), counts)]
+        tokens = [sequence.tokens for sequence in encoded.sequences]
+        return [self.sides.piece(encoded, tokens, example.pair.get("weight", 1), counts)]
 
     def compare(self, model: nn.Module, batch: MicroBatch[Encoded]) -> Comparison:
         """Call a `TokenLosses`, or the engine around one, on a micro-batch."""
         pairs = [piece.data for piece in batch.pieces]
         lengths = np.array([pair.lengths for pair in pairs])
-        token_losses = model(**self.sides.inputs([lesson for pair in pairs for lesson in pair.lessons]))
+        token_losses = model(**self.sides.inputs([sequence for pair in pairs for sequence in pair.sequences]))
         sums = torch.stack([own.sum() for own in token_losses.split(lengths.ravel().tolist())])
         references, sizes, weights = self.packer.tensors(
             np.array([pair.reference for pair in pairs], np.float32),
@@ -150,28 +152,28 @@ class PairEncoder:
     def show(self, pair: Pair) -> None:
         """Print what the model reads for a pair, and what is compared."""
         decode = self.chat.tokenizer.stock.decode
-        sides, _ = self._lessons(pair)
+        sides, _ = self._sequences(pair)
         prompt = sides[0][0].tokens
         log.say(f"\nthe first pair's prompt:\n{decode(prompt.ids[: prompt.read[0] + 1])}")
-        for name, lessons in zip(SIDES, sides, strict=True):
-            log.say(f"\n{name}:\n{''.join(decode(lesson.targets) for lesson in lessons)}")
+        for name, sequences in zip(SIDES, sides, strict=True):
+            log.say(f"\n{name}:\n{''.join(decode(sequence.targets) for sequence in sequences)}")
 
-    def _lessons(self, pair: Pair) -> tuple[list[list[Lesson]], dict[str, int]]:
-        """Each side's lessons, and the counts for the log."""
+    def _sequences(self, pair: Pair) -> tuple[list[list[LabelledSequence]], dict[str, int]]:
+        """Each side's sequences, and the counts for the log."""
         max_length = self.sides.max_length
-        chosen, of_chosen = self.sides.lessons(pair["chosen"])
-        rejected, of_rejected = self.sides.lessons(pair["rejected"])
+        chosen, of_chosen = self.sides.sequences(pair["chosen"])
+        rejected, of_rejected = self.sides.sequences(pair["rejected"])
         counts = {name: of_chosen[name] + of_rejected[name] for name in ("tokens", "tokens cut")}
         counts["rows cut"] = int(counts["tokens cut"] > 0)
         if of_chosen["rows cut to nothing"] or of_rejected["rows cut to nothing"]:
             raise BadRow(f"the prompt leaves no room for an answer in {max_length} tokens: raise --max-length")
-        if [_spelt_out(one).tolist() for one in chosen] == [_spelt_out(one).tolist() for one in rejected]:
+        if [_all_ids(one).tolist() for one in chosen] == [_all_ids(one).tolist() for one in rejected]:
             cut = f" within {max_length} tokens: raise --max-length" if counts["rows cut"] else " to the model"
             raise BadRow(f"chosen and rejected are the same answer{cut}")
 
         # Both are scored after the same tokens, even if one's first characters share a token with the prompt's last.
         firsts = [chosen[0], rejected[0]]
-        shared = shared_prefix(*map(_spelt_out, firsts))
-        prompt_ends = [lesson.tokens.read[0] + 1 for lesson in firsts]
+        shared = shared_prefix(*map(_all_ids, firsts))
+        prompt_ends = [sequence.tokens.read[0] + 1 for sequence in firsts]
         start = max(1, min(shared, *prompt_ends))
         return [[_scored_from(first, start), *others] for first, *others in (chosen, rejected)], counts

@@ -8,8 +8,9 @@ import os
 from typing import Any, NamedTuple
 
 from engine.data.values import BadRow, as_list, as_text, shown, spelled_messages
+from engine.sft import rows
 from engine.sft.messages import Message, Record, first_given, is_given, refuse_media, to_messages, weight_of
-from engine.sft.rows import Row, alpaca_prompt, as_turns, conversation
+from engine.sft.rows import Row, as_turns, conversation
 
 Pair = dict[str, Any]
 
@@ -82,7 +83,7 @@ def _swift(record: Record) -> list[Row]:
     """The chosen answer ends `messages`. The rejected one follows its last user's turn, or is a whole conversation."""
     turns = as_list(record.get("messages"), "messages")
     if is_given(record.get("rejected_messages")):
-        return _parted_conversations(record, [turns, _given(record["rejected_messages"], "rejected_messages")])
+        return _split_conversations(record, [turns, _given(record["rejected_messages"], "rejected_messages")])
     roles = [to_messages([turn])[0]["role"] for turn in turns]
     if "user" not in roles or roles[-1] == "user":
         raise BadRow("beside rejected_response, messages must end with the chosen answer to a user's turn")
@@ -95,20 +96,18 @@ def _by_format(record: Record, answers: list[Given]) -> tuple[str, list[Row]]:
         request.get("parallel_tool_calls")  # which only says how the answers were sampled
         return "OpenAI", _answered(request, as_list(request.get("messages"), "input.messages"), answers)
     if any(map(_holds_its_prompt, answers)):
-        return "messages, implied prompt", _parted_conversations(record, answers)
+        return "messages, implied prompt", _split_conversations(record, answers)
     if is_given(record.get("prompt")):  # as in TRL, it wins over other fields, which are then reported as not read
         return _prompted(record, answers)
-    for field, name in (("messages", "messages"), ("conversations", "ShareGPT")):
-        if is_given(record.get(field)):
-            return name, _answered(record, as_list(record[field], field), answers)
-    for field, name in (("instruction", "Alpaca"), ("question", "question")):
-        if is_given(record.get(field)):
-            return name, _answered(record, alpaca_prompt(record, field, record), answers)
+    format = rows.recognise(record, is_answered=True)
+    has_prompt = any(is_given(record.get(field)) for field in _PROMPTS)
+    if has_prompt and format in (rows.MESSAGES, rows.SHAREGPT, rows.ALPACA, rows.QUESTION):
+        return format, _answered(record, rows.turns_of(record, format), answers)
 
     texts = [answer for answer in answers if isinstance(answer, str)]
     if len(texts) < len(answers) or any(field in record for field in (*_PROMPTS, *_OF_CHATS, "input")):
         raise BadRow("the prompt is missing or empty: if another field has it, give --columns question=FIELD")
-    return "text, implied prompt", _parted_texts(texts)
+    return "text, implied prompt", _split_texts(texts)
 
 
 def _prompted(record: Record, answers: list[Given]) -> tuple[str, list[Row]]:
@@ -132,7 +131,7 @@ def _answered(record: Record, prompt: list[Any], answers: list[Given]) -> list[R
         raise BadRow("the prompt is missing or empty")
     if context[-1]["role"] not in ("user", "tool"):
         raise BadRow(f"the prompt must end with a turn to answer, and it ends with the {context[-1]['role']}'s")
-    rows = []
+    sides = []
     for side, answer in zip(SIDES, answers, strict=True):
         turns = as_turns(answer, "assistant", side)
         messages = to_messages(turns)
@@ -140,11 +139,11 @@ def _answered(record: Record, prompt: list[Any], answers: list[Given]) -> list[R
             raise BadRow(f"{side} must go on with the assistant's turn, and not with a {messages[0]['role']}'s")
         if any(message.get("weight", 0) for message in messages):
             raise BadRow(f"a message of {side} has a weight, and an answer counts as a whole: give it to the row")
-        rows.append(conversation(record, prompt + turns, first=len(context)))
-    return rows
+        sides.append(conversation(record, prompt + turns, first=len(context)))
+    return sides
 
 
-def _parted_conversations(record: Record, answers: list[Given]) -> list[Row]:
+def _split_conversations(record: Record, answers: list[Given]) -> list[Row]:
     """Two whole conversations, whose prompt is the messages that they have in common."""
     chosen, rejected = (to_messages(as_turns(answer, "assistant", "an answer")) for answer in answers)
     if chosen == rejected:
@@ -170,7 +169,7 @@ def _require_stated_prompt(record: Record, shared: list[Message]) -> None:
             )
 
 
-def _parted_texts(texts: list[str]) -> list[Row]:
+def _split_texts(texts: list[str]) -> list[Row]:
     """Two whole texts, whose prompt is the characters that they have in common."""
     if texts[0] == texts[1]:
         raise BadRow("chosen and rejected are the same answer")

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from engine.config import Options, Reading
-from engine.data import index, sets, stdlib
+from engine.config import Options
+from engine.data import index, sets
 from engine.data.doubts import Doubt
 from engine.data.index import Rows
 from engine.distributed import World
-from engine.dpo import embedded, pairs
+from engine.dpo import pairs
 from engine.dpo.encoder import PairEncoder
 from engine.models import Source
-from engine.sft import rows as sft_rows
 
 
 class _Checked(NamedTuple):
@@ -20,16 +19,8 @@ class _Checked(NamedTuple):
     is_cut: bool
 
 
-def read(
-    sources: Sequence[str],
-    settings: Reading,
-    world: World,
-    source: Source,
-    encoder: PairEncoder,
-    name: str = "train",
-    split: str = "train",
-) -> Rows:
-    """Collective. One set's pairs, which are reported under `name`. `facts["has conversations"]` says if any is one."""
+def data_format(source: Source, encoder: PairEncoder) -> sets.Format:
+    """Preference pairs. A set's `facts["has conversations"]` says if any pair is a conversation."""
 
     def prepare(record: Any, place: str) -> _Checked:
         converted = pairs.convert(record)
@@ -39,7 +30,7 @@ def read(
                 doubts += encoder.chat.check_seam(converted.pair[side], "--columns question=prompt")
         return _Checked(converted, list(dict.fromkeys(doubts)), is_cut)
 
-    def fill(builder: index.Builder) -> None:
+    def fill(builder: index.Builder, sources: Sequence[str]) -> None:
         def take(checked: _Checked, place: str) -> None:
             format, pair = checked.converted
             for doubt in checked.doubts:
@@ -54,17 +45,10 @@ def read(
         for path in sources:
             builder.read(path, pairs.NAMES, take, convert=prepare)
 
-    # Which pairs fit depends on the tokenizer and on SFT's code too.
-    key = (encoder.fingerprint, source.fingerprint, index.code_digest(sft_rows.convert))
-    rows = world.host_first(lambda: index.index(sources, settings, split, fill, *key))
-    rows.report(name, f"{len(rows):,} pairs")
-    return rows
+    # Which pairs fit depends on the tokenizer too.
+    return sets.Format(fill, (encoder.fingerprint, source.fingerprint), "pair")
 
 
 def load(cfg: Options, world: World, source: Source, encoder: PairEncoder) -> tuple[Rows, dict[str, Rows]]:
     """Collective. The training set and the dev sets; without `--train`, docstrings from the standard library."""
-
-    def read_set(paths: Sequence[str], name: str, train: Rows | None) -> Rows:
-        return read(paths, cfg, world, source, encoder, name, "train" if train is None else "dev")
-
-    return sets.load(cfg, world, read_set, lambda: stdlib.embedded(embedded.moods, embedded.SIZES), "pairs")
+    return sets.load(cfg, world, data_format(source, encoder), "moods")

@@ -1,21 +1,21 @@
-"""An embedder's training set and dev sets, from the reranker's formats and from plain pairs."""
+"""An embedder's training set and dev sets, from any retrieval format and from plain pairs."""
 
 import functools
 import hashlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from engine import files, log
-from engine.data import index, sets, stdlib
+from engine.data import index, sets
 from engine.distributed import World
-from engine.embed import embedded
 from engine.embed.inputs import Text
 from engine.embed.options import Embedding
 from engine.errors import UserError
 from engine.retrieval import mining, reading
-from engine.retrieval.groups import Group, Groups, Item, Lookup, Sources
+from engine.retrieval.groups import Group, Groups, Item
 from engine.retrieval.labels import refuse_unclear
+from engine.retrieval.pool import Lookup, cache_key
 
 import numpy as np
 import orjson
@@ -60,7 +60,7 @@ class Examples:
         self.groups = groups
         self.fingerprint = groups.fingerprint + groups.rows.facts["teachers_aside"]
         self._counts = np.ones(len(groups), np.int64) if one_positive else groups.sizes().positives
-        self._ends = np.cumsum(self._counts)  # of each row's stretch of the examples
+        self._ends = np.cumsum(self._counts)  # for each row, the index after its last example
         self._keys = groups.rows.keys[groups.chosen]  # equal for rows with the same query
         self._by_key = np.argsort(self._keys, kind="stable")
         self._sorted_keys = self._keys[self._by_key]
@@ -163,7 +163,6 @@ class Data(NamedTuple):
 def _store_corpus(builder: index.Builder) -> None:
     """The documents that the rows list, and those of any corpus. Where texts repeat, the first has its id kept."""
     db = builder.db
-    builder.flush()
     db.execute(_FOUND)
     db.execute(_IDS)
 
@@ -194,23 +193,30 @@ def _store_corpus(builder: index.Builder) -> None:
         builder.hash.update(digest)
 
 
-def read(sources: Sequence[str], cfg: Sources | Embedding, world: World, name: str, split: str) -> index.Rows:
-    """Collective. Index the sources, and say under `name` what they hold. Any split but train gets a corpus."""
+def _data_format(lookup: Lookup) -> sets.Format:
+    """Pairs with no label are positives, and any split but train gets a corpus."""
 
-    def fill(builder: index.Builder) -> None:
-        reading.Reader(builder, for_retriever=True).read(sources)
-        if split != "train":
+    def fill(builder: index.Builder, sources: Sequence[str]) -> None:
+        reading.Reader(builder, lookup, for_retriever=True).read(sources)
+        builder.flush()
+        with_pictures = np.flatnonzero(np.array(builder.tags) & reading.HAS_PICTURE)
+        if len(with_pictures):
+            query = "SELECT place FROM rows WHERE rowid = ?"
+            (place,) = builder.db.execute(query, (int(with_pictures[0]) + 1,)).fetchone()
+            raise UserError(f"{place}: an embedder reads text alone, and this row has a picture")
+        if builder.split != "train":
             _store_corpus(builder)
 
-    settings = [getattr(cfg, setting.name) for setting in fields(Lookup)]
-    readers = index.code_digest(reading.Reader.read)
-    rows = world.host_first(lambda: index.index(sources, cfg, split, fill, settings, readers))
-    positives = rows.facts["positives"]
-    rows.report(name, f"{len(rows):,} queries, {positives:,} positives, {rows.facts['pairs'] - positives:,} negatives")
-    with_pictures = np.flatnonzero(rows.tags & reading.HAS_PICTURE)
-    if len(with_pictures):
-        raise UserError(f"{rows.place(with_pictures[0])}: an embedder reads text alone, and this row has a picture")
-    return rows
+    def details(rows: index.Rows) -> list[str]:
+        positives = rows.facts["positives"]
+        return [f"{positives:,} positives", f"{rows.facts['pairs'] - positives:,} negatives"]
+
+    return sets.Format(fill, cache_key(lookup), "query", details)
+
+
+def read(sources: Sequence[str], cfg: Lookup, world: World, name: str, split: str) -> index.Rows:
+    """Collective. `sets.read` in an embedder's format."""
+    return sets.read(sources, cfg, world, _data_format(cfg), name, split)
 
 
 def dev_set(name: str, rows: index.Rows, queries: int | None = None, documents: int | None = None) -> DevSet:
@@ -253,12 +259,6 @@ def _examples(rows: index.Rows, cfg: Embedding) -> Examples:
 
 def load(cfg: Embedding, world: World) -> Data:
     """Collective. `--train` and `--dev`; without them, code search over Python's standard library."""
-    train, dev = sets.load(
-        cfg,
-        world,
-        lambda paths, name, train: read(paths, cfg, world, name, "dev" if train else "train"),
-        lambda: stdlib.embedded(embedded.code_pairs, embedded.SIZES),
-        "queries",
-    )
+    train, dev = sets.load(cfg, world, _data_format(cfg), "code_pairs")
     dev_sets = {name: dev_set(name, rows, cfg.dev_queries, cfg.dev_documents) for name, rows in dev.items()}
     return Data(_examples(train, cfg), dev_sets)

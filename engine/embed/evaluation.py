@@ -7,9 +7,9 @@ from engine.distributed import World
 from engine.embed.data import DevSet, content
 from engine.embed.options import Embedding
 from engine.embed.retrieval import Hits, Index, Vectors
-from engine.rerank.evaluation import Metrics
 from engine.retrieval.groups import Group, Item
 from engine.retrieval.judgements import is_own_entry
+from engine.retrieval.metrics import Metrics
 
 from torch import nn
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from engine.config import BELOW_ONE, JUDGES, NOT_NEGATIVE, POSITIVE, Lora, Options, Settings, flag
 from engine.errors import UserError
-from engine.rerank.evaluation import Metrics
 from engine.retrieval.groups import Lookup
+from engine.retrieval.metrics import Metrics
 
 MEASURES = ("nDCG@10", "RR@10", "R@100")
 _WIDTHS = (lambda widths: all(width > 0 for width in widths) and len(set(widths)) == len(widths), "distinct, above 0")

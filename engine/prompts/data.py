@@ -2,47 +2,38 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from engine import files, log
 from engine.batches import Piece
-from engine.config import Options, Reading
-from engine.data import index, sets, stdlib
+from engine.config import Options
+from engine.data import index, sets
 from engine.data.doubts import Doubt
 from engine.distributed import World
 from engine.errors import UserError
 from engine.models import Source
-from engine.prompts import embedded, reading
-
-if TYPE_CHECKING:
-    from engine.prompts.options import PromptTuning
+from engine.prompts import reading
+from engine.prompts.options import PromptTuning
 
 Row = dict[str, Any]  # `texts`, and a `label` or a `target` unless it is to be predicted
 
 
-def read(sources: Sequence[str], cfg: Reading, world: World, name: str, train: index.Rows | None = None) -> index.Rows:
-    """Index the sources, and say what they hold. A dev set may have only the classes of `train`."""
-    against = {key: train.facts[key] for key in ("classes", "declared")} if train else None
+def data_format(train: index.Rows | None = None) -> sets.Format:
+    """Texts with a label or a target. A dev set is given `train`, and may have only its classes."""
+    known = {key: train.facts[key] for key in ("classes", "declared")} if train else None
 
-    def fill(builder: index.Builder) -> None:
-        reading.Reader(builder, against).read(sources)
+    def fill(builder: index.Builder, sources: Sequence[str]) -> None:
+        reading.Reader(builder, known).read(sources)
 
-    rows = world.host_first(lambda: index.index(sources, cfg, "dev" if train else "train", fill, against))
-    counts = f"{len(rows):,} examples"
-    if rows.facts["classes"]:
-        counts += f", {len(rows.facts['classes'])} classes"
-    rows.report(name, counts)
-    return rows
+    def details(rows: index.Rows) -> list[str]:
+        return [f"{len(rows.facts['classes'])} classes"] if rows.facts["classes"] else []
+
+    return sets.Format(fill, known, details=details)
 
 
 def load(cfg: Options, world: World) -> tuple[index.Rows, dict[str, index.Rows]]:
     """The training set and the dev sets; without `--train`, whether a docstring is a class's or a function's."""
-    return sets.load(
-        cfg,
-        world,
-        lambda paths, name, train: read(paths, cfg, world, name, train),
-        lambda: stdlib.embedded(embedded.class_or_function, embedded.SIZES),
-    )
+    return sets.load(cfg, world, data_format(), "class_or_function", dev_format=data_format)
 
 
 class Encoded(NamedTuple):
@@ -71,7 +62,7 @@ def _label_words(classes: list[str], given: Sequence[str]) -> list[str]:
 class Encoder:
     """Turns rows into token ids. With no `classes`, the rows have targets."""
 
-    def __init__(self, source: Source, classes: list[str], cfg: "PromptTuning") -> None:
+    def __init__(self, source: Source, classes: list[str], cfg: PromptTuning) -> None:
         self.tokenizer = source.tokenizer
         self.classes = classes
         self.to_text = source.config.is_encoder_decoder  # whether the model writes its answer

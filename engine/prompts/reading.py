@@ -1,15 +1,15 @@
 """Tables of one or two texts with a label or a target, into indexed rows."""
 
 import statistics
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from engine.data.doubts import Doubt
 from engine.data.index import Builder, encode
-from engine.data.values import BadRow, ClassNumber, as_text, first_key, is_number, shown
+from engine.data.values import BadRow, ClassNumber, as_id, as_number, as_text, first_key, is_number, shown
 from engine.errors import UserError
-from engine.prompts import classes
 
 import orjson
 
@@ -19,6 +19,7 @@ LABEL = ("label", "category", "class", "intent", "labels", "is_duplicate", "gold
 TARGET = ("target", "output", "answer", "summary")
 NAMES = {*TEXT, *SECOND, *LABEL, *TARGET}
 MOST_CLASSES = 1000
+NO_LABEL = "the label is -1, which means that the row has none (if -1 is a class, give --raw-values)"
 _MISSING = ("null", "nan", "n/a", "#n/a", "<na>", "\\n")  # as databases and data frames write it
 _WHICH = "can't tell what the columns are: add a header, or --columns text=2 label=1"
 
@@ -29,6 +30,53 @@ class _Example(NamedTuple):
     answer: str
     has_header: bool
     declared: list[str] | None  # the data set's own list of its classes
+
+
+def _label(value: Any) -> str:
+    """A row's label as text. 1, 1.0 and "1" are one class, and so are true and TRUE."""
+    if isinstance(value, ClassNumber):
+        if not 0 <= value < len(value.names):
+            raise BadRow(NO_LABEL if value == -1 else f"the label {value} is none of {', '.join(value.names)}")
+        return value.names[value]
+    text = as_id(str(value) if isinstance(value, bool) else value, "the label")
+    if text.lower() in ("true", "false"):
+        return text.lower()
+    if text.isdigit() or not is_number(text):
+        return text
+    number = as_number(text, "the label")
+    return str(int(number)) if number.is_integer() else text.replace(",", ".")
+
+
+def _plain(name: str) -> str:
+    """What spellings of one class have in common."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".") or name
+
+
+def _by_spelling(counts: Counter[str], classes: Sequence[str] = ()) -> dict[str, str]:
+    """Each label's class: the one among `classes` that it spells, or else its own commonest spelling."""
+    chosen: dict[str, str] = {}
+    commonest_first = sorted(counts, key=lambda name: (-counts[name], name != _plain(name)))
+    for name in (*classes, *commonest_first):
+        chosen.setdefault(_plain(name), name)
+    return {name: name if name in classes else chosen[_plain(name)] for name in counts}
+
+
+def _minus_one_is_no_label(counts: Counter[str]) -> bool:
+    """-1 beside two or more whole numbers is a class only where those are 0 and 1, and all come in like numbers."""
+    others = counts.keys() - {"-1"}
+    if "-1" not in counts or len(others) < 2 or not all(name.isdecimal() for name in others):
+        return False
+    fewer, more = sorted((counts["0"], counts["1"]))
+    return others != {"0", "1"} or not fewer / 2 < counts["-1"] < more * 2
+
+
+def _in_order(classes: set[str], declared: Sequence[str] = ()) -> list[str]:
+    """As the data set has `declared` them, or by number, or by name."""
+    if declared and classes <= set(declared):
+        return [name for name in declared if name in classes]
+    if all(name.removeprefix("-").isdecimal() for name in classes):
+        return sorted(sorted(classes), key=float)
+    return sorted(classes)
 
 
 def _text_keys(record: dict[str, Any], answer_key: str | None) -> list[str]:
@@ -43,8 +91,8 @@ def _text_keys(record: dict[str, Any], answer_key: str | None) -> list[str]:
 def texts_alone(record: Any, known: Sequence[str]) -> list[str]:
     """The texts of a row that may lack its answer. `known` are the model's classes: none if it writes targets."""
     if isinstance(record, list):
-        last = classes.label(record[-1]) if len(record) in (2, 3) else None
-        is_labelled = last is not None and classes.by_spelling(Counter([last]), known)[last] in known
+        last = _label(record[-1]) if len(record) in (2, 3) else None
+        is_labelled = last is not None and _by_spelling(Counter([last]), known)[last] in known
         if len(record) > 1 and not is_labelled:
             raise BadRow("can't tell which columns are the texts: add a header, or --columns text=1 text2=2")
         return _example(record, "").texts if is_labelled else [as_text(record[0], "the text")]
@@ -73,7 +121,7 @@ def _example(record: Any, place: str) -> _Example:
     value = record[answer_key]
     declared = value.names if isinstance(value, ClassNumber) else None
     if answer_key in LABEL or declared:
-        return _Example(texts, "label" if answer_key in LABEL else "target", classes.label(value), has_header, declared)
+        return _Example(texts, "label" if answer_key in LABEL else "target", _label(value), has_header, declared)
     return _Example(texts, "target", as_text(value, answer_key), has_header, None)
 
 
@@ -97,7 +145,7 @@ class Reader:
         """Read the sources, and leave `classes` among the index's facts."""
         for source in sources:
             self.builder.read(source, NAMES, self._take, convert=_example)
-        self.builder.facts["classes"] = classes.in_order(self._store_labelled(), self.declared)
+        self.builder.facts["classes"] = _in_order(self._store_labelled(), self.declared)
         self.builder.facts["declared"] = self.declared
         self.builder.facts["characters"] = self.characters
 
@@ -124,21 +172,21 @@ class Reader:
             raise UserError(f"{place}: over {MOST_CLASSES} labels; if they are texts, use --columns target=FIELD")
 
     def _class_of_each_label(self) -> dict[str, str | BadRow]:
-        is_raw = self.builder.cfg.raw_values
+        is_raw = self.builder.options.raw_values
         names = self.known or self.declared
         found: dict[str, str | BadRow] = {}
-        for label, name in classes.by_spelling(self.counts, names).items():
+        for label, name in _by_spelling(self.counts, names).items():
             name = label if is_raw else name
             if name not in names and name.isdecimal() and int(name) < len(self.declared):
                 name = self.declared[int(name)]  # a file that has the classes' numbers without their names
             if self.known is None or name in self.known:
                 found[label] = name
             elif label == "-1":
-                found[label] = BadRow(classes.NO_LABEL)
+                found[label] = BadRow(NO_LABEL)
             else:
                 found[label] = BadRow(f"the label {label!r} is not in the training data")
-        if self.known is None and not is_raw and classes.minus_one_is_no_label(self.counts):
-            found["-1"] = BadRow(classes.NO_LABEL)
+        if self.known is None and not is_raw and _minus_one_is_no_label(self.counts):
+            found["-1"] = BadRow(NO_LABEL)
         return found
 
     def _store_labelled(self) -> set[str]:
@@ -148,7 +196,7 @@ class Reader:
         for label, name in class_of.items():
             if isinstance(name, str):
                 sizes[name] += self.counts[label]
-        lone_rows_are_odd = not self.builder.cfg.raw_values and statistics.median_low(sizes.values() or [0]) > 1
+        lone_rows_are_odd = not self.builder.options.raw_values and statistics.median_low(sizes.values() or [0]) > 1
         stored = set()
         respelt = set()
         for texts, label, place in self.builder.db.execute("SELECT * FROM waiting ORDER BY rowid"):

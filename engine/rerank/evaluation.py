@@ -1,12 +1,10 @@
 """Scores for whole sets, sharded over the ranks, and ranking metrics from them."""
 
-import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from subprocess import SubprocessError
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from engine import batches, log
@@ -14,23 +12,21 @@ from engine.batches import MicroBatch, Piece
 from engine.distributed import World
 from engine.errors import UserError
 from engine.rerank.inputs import InputBuilder, Part
+from engine.rerank.options import Reranking
 from engine.rerank.scorers import Scorer
 from engine.rerank.training import by_piece
 from engine.retrieval import trec
 from engine.retrieval.groups import Group
 from engine.retrieval.judgements import trec_order
+from engine.retrieval.metrics import MEASURES as MEASURES
+from engine.retrieval.metrics import Metrics as Metrics
 
-import ir_measures
 import numpy as np
 from torch import nn
 
-if TYPE_CHECKING:
-    from engine.rerank.options import Reranking
-
-MEASURES = ("nDCG@10", "RR@10", "AP")
 RETRIEVER = "the retriever's order"  # the name of that baseline
 Scored = Generator[tuple[Group, list[float]], None, None]
-_TURNS: WeakKeyDictionary[nn.Module, threading.Lock] = WeakKeyDictionary()  # a lock for each scorer in use
+_LOCKS: WeakKeyDictionary[nn.Module, threading.Lock] = WeakKeyDictionary()  # a lock for each scorer in use
 
 
 def score(
@@ -49,9 +45,9 @@ def score(
     scored = scoring.by_pairs(groups)
     if listwise:
         scored = scoring.by_lists(groups, scored, listwise)
-    turn = _TURNS.setdefault(scoring.scorer, threading.Lock())
+    lock = _LOCKS.setdefault(scoring.scorer, threading.Lock())
     while True:
-        with turn:  # never held across the yield, as a caller may read no further
+        with lock:  # never held across the yield, as a caller may read no further
             result = next(scored, None)
         if result is None:
             return
@@ -73,7 +69,7 @@ class _Scoring:
         counts = Counter[str]()
         for group, scores in self._predict(groups, self.builder, counts):
             yield group, scores[: len(group.docs)]
-        self._tell_of_cuts(counts, f"{counts['pairs']:,} pairs of a query and a document")
+        self._warn_of_truncation(counts, f"{counts['pairs']:,} pairs of a query and a document")
 
     def by_lists(self, groups: Sequence[Group], by_pairs: Scored, size: int) -> Scored:
         """Those scores, with the `size` best of each group put in order by one prompt."""
@@ -82,7 +78,7 @@ class _Scoring:
         listed = self._predict(_Listed(groups, first, size), _ListEncoder(self.builder), counts)
         for (group, logits), scores in zip(listed, first, strict=True):
             yield group, _merged(scores, group.listed, logits)
-        self._tell_of_cuts(counts, f"{len(groups):,} listwise prompts")
+        self._warn_of_truncation(counts, f"{len(groups):,} listwise prompts")
 
     def _forward(self, batch: MicroBatch[Part]) -> list[tuple[list[float], Mapping[str, int]]]:
         scores = self.model(**self.scorer.collate(batch)).cpu()
@@ -101,7 +97,7 @@ class _Scoring:
                     counts.update(own_counts)
             yield group, scores
 
-    def _tell_of_cuts(self, counts: Counter[str], among: str) -> None:
+    def _warn_of_truncation(self, counts: Counter[str], among: str) -> None:
         if counts["tokens cut"]:
             spec = self.builder.spec
             query_limit = f", of which a query may take {self.builder.query_cap}" if spec.caps_every_query else ""
@@ -150,63 +146,8 @@ def _merged(scores: list[float], listed: Sequence[int], logits: list[float]) -> 
     return merged
 
 
-class Metrics:
-    """Means over the queries that have a positive. Ties count against the relevant document."""
-
-    def __init__(self, measures: Sequence[str] = MEASURES) -> None:
-        try:
-            self.measures = {name: ir_measures.parse_measure(name) for name in measures}
-            # Some measures parse, and fail only when they are computed.
-            ir_measures.calc_aggregate(self.measures.values(), {"q": {"0": 1}}, {"q": {"0": 1.0}})
-        except (ValueError, NameError, AssertionError, OSError, SubprocessError) as error:
-            raise UserError(f"--metrics: {str(error).splitlines()[0]}") from None
-        self.counts = Counter({"queries": 0, "without_positive": 0, "with_ties": 0, "missed_positives": 0})
-        self.each: dict[str, list[float]] = {name: [] for name in self.measures}  # a value for each query that counts
-        self.ranked = False  # some query had several candidates
-        self.varied = False  # and their scores differed
-
-    def add(self, group: Group, scores: Sequence[float]) -> None:
-        """Count one query, given a score for each of its candidates."""
-        self.check(scores)
-        grades = group.grades
-        if not any(grades):
-            self.counts["without_positive"] += 1
-            return
-        self.counts["missed_positives"] += len(group.missed)
-        if len(set(scores)) < len(scores):
-            self.counts["with_ties"] += 1
-        order = sorted(range(len(scores)), key=lambda at: (-scores[at], grades[at]))
-        self.add_ranking(list(map(str, order)), {str(at): grade for at, grade in enumerate(grades)})
-
-    def add_ranking(self, best_first: Sequence[str], qrels: dict[str, int]) -> None:
-        """Count one query, given the ids of its documents in order, and the grades of those that were judged."""
-        self.counts["queries"] += 1
-        run = {name: -float(rank) for rank, name in enumerate(best_first)}
-        found = ir_measures.iter_calc(self.measures.values(), {"q": qrels}, {"q": run}) if run else ()
-        values = {one.measure: one.value for one in found}
-        for name, measure in self.measures.items():
-            self.each[name].append(values.get(measure, 0.0))
-
-    def check(self, scores: Sequence[float]) -> None:
-        """Refuse a model's scores for a query unless they are finite, and note whether they differ."""
-        if not all(map(math.isfinite, scores)):
-            raise UserError("the model gives scores that are not finite: lower --lr, or use --precision fp32")
-        if len(scores) > 1:
-            self.ranked = True
-            self.varied |= max(scores) - min(scores) > 1e-5
-
-    def result(self, name: str) -> dict[str, float]:
-        """Each measure's mean, as a `log.Score`; {} where no query has a positive. `name` is for the warnings."""
-        if self.ranked and not self.varied:
-            log.warn(f"{name}: every candidate of a query has the same score: the model may have collapsed")
-        left_out = self.counts["without_positive"]
-        if left_out:
-            log.warn_once(f"{name}: {left_out:,} queries have no positive, and are left out of the metrics")
-        return {key: log.HigherIsBetter.mean_of(values) for key, values in self.each.items() if values}
-
-
 def evaluate(
-    engine: nn.Module, dev: Mapping[str, Sequence[Group]], cfg: "Reranking", world: World, check: Callable[[], None]
+    engine: nn.Module, dev: Mapping[str, Sequence[Group]], cfg: Reranking, world: World, check: Callable[[], None]
 ) -> dict[str, float]:
     """Collective. `NAME/MEASURE` for every dev set and each of `--metrics`. For all of them, higher is better.
 

@@ -2,26 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from engine import log, schedule
-from engine.data import index, sets, stdlib
+from engine.data import index, sets
 from engine.data.doubts import Doubt
 from engine.distributed import World
 from engine.errors import UserError
-from engine.retrieval import embedded, reading
+from engine.rerank.options import Reranking
+from engine.retrieval import reading
 from engine.retrieval.groups import NOTHING_TO_RANK as NOTHING_TO_RANK
-from engine.retrieval.groups import Group, Groups, Sizes, read
+from engine.retrieval.groups import Group as Group
+from engine.retrieval.groups import Groups as Groups
 from engine.retrieval.groups import Item as Item
 from engine.retrieval.groups import Lookup as Lookup
+from engine.retrieval.groups import Sizes, data_format
 from engine.retrieval.groups import Sources as Sources
+from engine.retrieval.groups import read as read
 from engine.retrieval.groups import read_corpus as read_corpus
 from engine.retrieval.labels import refuse_unclear
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from engine.rerank.options import Reranking
 
 
 def _usable(rows: index.Rows, needs: int, loss: str, accept: Sequence[str] = ()) -> Groups:
@@ -66,22 +66,17 @@ def _dev_subset(name: str, rows: index.Rows, queries: int | None, depth: int | N
     return Groups(rows, np.sort(drawn), depth)
 
 
-def load(cfg: "Reranking", world: World, needs: int, loss: str) -> tuple[Groups, dict[str, Groups]]:
+def load(cfg: Reranking, world: World, needs: int, loss: str) -> tuple[Groups, dict[str, Groups]]:
     """The rows with what `loss` needs, and the dev sets; without `--train`, code search over the standard library."""
-    train, dev = sets.load(
-        cfg,
-        world,
-        lambda paths, name, train: read(paths, cfg, world, name, "dev" if train else "train"),
-        lambda: stdlib.embedded(embedded.code_search, embedded.SIZES),
-        "queries",
-    )
-    queries = getattr(cfg, "dev_queries", None)  # a recipe need not have these three flags
+    # A recipe's own config need not have the flags that are read with getattr.
+    train, dev = sets.load(cfg, world, data_format(cfg), getattr(cfg, "default_data", "code_search"))
+    queries = getattr(cfg, "dev_queries", None)
     depth = getattr(cfg, "dev_depth", None)
     size = getattr(cfg, "group_size", None)
     usable = _usable(train, needs, loss, cfg.accept)
     if size:
         plan = schedule.plan(len(usable), vars(cfg))
-        _tell_of_draws(usable.sizes(), size, plan.total_steps / plan.steps_per_epoch)
+        _report_coverage(usable.sizes(), size, plan.total_steps / plan.steps_per_epoch)
     return usable, {name: _dev_subset(name, rows, queries, depth) for name, rows in dev.items()}
 
 
@@ -101,7 +96,7 @@ def expected_seen(sizes: Sizes, size: int, epochs: float) -> tuple[float, float]
     return float((of_better + of_worst).sum()), float(positives.sum())
 
 
-def _tell_of_draws(sizes: Sizes, size: int, epochs: float) -> None:
+def _report_coverage(sizes: Sizes, size: int, epochs: float) -> None:
     if sizes.candidates.max() <= size:
         return
     pairs, positives = expected_seen(sizes, size, epochs)

@@ -5,11 +5,11 @@ from typing import Literal
 
 from engine.config import BELOW_ONE, JUDGES, NOT_NEGATIVE, POSITIVE, Lora, Options, flag
 from engine.errors import UserError
-from engine.rerank.evaluation import MEASURES, Metrics
 from engine.rerank.losses import LOSSES
 from engine.rerank.templates import Scoring
 from engine.rerank.vision.parts import Vision
 from engine.retrieval.groups import Lookup
+from engine.retrieval.metrics import MEASURES, Metrics
 
 LIST_SIZE = (lambda count: count in (0, 2, 3, 4, 5), "0, or 2 to 5")
 LossName = Literal["softmax", "bce", "ranknet", "lambdaloss", "listnet", "listmle", "mse", "margin-mse", "kl"]
@@ -34,6 +34,7 @@ class Reranking(Vision, Scoring, Lora, Lookup, Options):
     dev_depth: int | None = flag(
         None, "Evaluate on so many candidates a query, the retriever's best.", POSITIVE, free=True
     )
+    default_data: str = flag("signature_search", "The set that stands in for --train.", free=True, hidden=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

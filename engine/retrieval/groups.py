@@ -2,52 +2,27 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
-from engine import files, log
-from engine.config import NOT_NEGATIVE, Reading, Settings, flag
-from engine.data import index, pictures
+from engine import files
+from engine.data import index, pictures, sets
 from engine.data.pictures import Picture
 from engine.distributed import World
 from engine.errors import UserError
 from engine.retrieval import reading
-from engine.retrieval.pool import Pool
+from engine.retrieval.pool import Lookup as Lookup
+from engine.retrieval.pool import Pool, cache_key
+from engine.retrieval.pool import Sources as Sources
 
 import numpy as np
 import orjson
-
-if TYPE_CHECKING:
-    from engine.rerank.options import Reranking
 
 T = TypeVar("T")
 NOTHING_TO_RANK = (
     "no query has both a better and a worse candidate, so the metrics say nothing: "
     "give its ranking with --run, or make candidate lists with mine_negatives.py --top-k"
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Lookup(Settings):
-    """The files that rows refer to, and what their labels mean."""
-
-    corpus: tuple[str, ...] = flag((), "Documents by id, for qrels, runs, Tevatron ids and M-BEIR.", path=True)
-    queries: tuple[str, ...] = flag((), "Queries by id, for qrels and runs.", path=True)
-    run: tuple[str, ...] = flag((), "TREC runs whose documents are the candidates for qrels.", path=True)
-    instructions: str | None = flag(None, "M-BEIR's table of instructions.", path=True)
-    image_root: str | None = flag(None, "Where pictures' paths start. None: beside the file.", path=True)
-    positive_above: float | None = flag(None, "Only a label above this marks a positive.", NOT_NEGATIVE, free=True)
-    positive_class: str | None = flag(None, "Only this label, a number or a name, marks a positive.", free=True)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.positive_above and self.positive_class:
-            raise UserError("--positive-above and --positive-class each choose the positives: leave one out")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sources(Lookup, Reading):
-    """All that `read` needs to know."""
 
 
 def whole_grades(labels: Sequence[float]) -> list[int]:
@@ -157,20 +132,26 @@ class Groups(Sequence[Group]):
         return group.take(np.argsort(keys, kind="stable")[: self.depth].tolist())
 
 
-def read(sources: Sequence[str], cfg: "Sources | Reranking", world: World, name: str, split: str) -> index.Rows:
-    """Index the sources, once per host, and say under `name` what they hold. `split` is train, dev or score."""
-
-    def fill(builder: index.Builder) -> None:
-        reading.Reader(builder).read(sources)
-
-    settings = [getattr(cfg, setting.name) for setting in fields(Lookup)]
-    rows = world.host_first(lambda: index.index(sources, cfg, split, fill, settings))
-    counts = f"{log.counted(len(rows), 'query')}, {rows.facts['pairs']:,} pairs, {rows.facts['positives']:,} positive"
+def _details(rows: index.Rows) -> list[str]:
+    counts = [f"{rows.facts['pairs']:,} pairs", f"{rows.facts['positives']:,} positive"]
     with_pictures = np.count_nonzero(rows.tags & reading.HAS_PICTURE)
     if with_pictures:
-        counts += f", {with_pictures:,} queries with pictures"
-    rows.report(name, counts)
-    return rows
+        counts.append(f"{with_pictures:,} queries with pictures")
+    return counts
+
+
+def data_format(lookup: Lookup) -> sets.Format:
+    """Queries with their candidates, in any of the formats that we know."""
+
+    def fill(builder: index.Builder, sources: Sequence[str]) -> None:
+        reading.Reader(builder, lookup).read(sources)
+
+    return sets.Format(fill, cache_key(lookup), "query", _details)
+
+
+def read(sources: Sequence[str], cfg: Lookup, world: World, name: str, split: str) -> index.Rows:
+    """Collective. `sets.read` in that format."""
+    return sets.read(sources, cfg, world, data_format(cfg), name, split)
 
 
 class _Corpus(Sequence[Item]):
@@ -189,7 +170,7 @@ def read_corpus(sources: Sequence[str], cfg: Sources, world: World) -> Sequence[
 
     def fill(builder: index.Builder) -> None:
         builder.needs_columns = False  # they may be those of the data
-        pool = Pool(builder)
+        pool = Pool(builder, cfg)
         for source in sources:
             pool.read("corpus", source)
         for (body,) in builder.db.execute("SELECT body FROM pool ORDER BY rowid"):
@@ -198,4 +179,4 @@ def read_corpus(sources: Sequence[str], cfg: Sources, world: World) -> Sequence[
                 raise UserError("BM25 and embedders can't rank a corpus with pictures: give a ranking as --run")
             builder.add(body, "")
 
-    return _Corpus(world.host_first(lambda: index.index(sources, cfg, "train", fill)))
+    return _Corpus(world.host_first(lambda: index.index(sources, cfg, "train", fill, cache_key(cfg))))

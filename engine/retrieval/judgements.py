@@ -127,12 +127,12 @@ class Judgements:
         self.has_qrels = False
         self.run_rows = 0
         self.has_scores = True  # whether every row of the runs has one, and not just a rank
-        self.drops_own_entry = not builder.cfg.raw_values  # a query's, from among a run's documents
+        self.drops_own_entry = not builder.options.raw_values  # a query's, from among a run's documents
 
     @property
     def is_teachers_run(self) -> bool:
         """Whether there is a run to learn from, or to be evaluated against, and no qrels."""
-        may_label = self.builder.split != "score" and not self.builder.cfg.raw_values
+        may_label = self.builder.split != "score" and not self.builder.options.raw_values
         return may_label and self.run_rows > 0 and not self.has_qrels
 
     def add(self, found: Judgement, place: str) -> None:
@@ -190,7 +190,7 @@ class Judgements:
     def grades(self, query: str) -> dict[str, float]:
         """The query's qrels, by document."""
         grades = dict(self.db.execute("SELECT doc, value FROM judged WHERE query = ? ORDER BY rowid", (query,)))
-        threshold = self.pool.cfg.positive_above
+        threshold = self.pool.lookup.positive_above
         return dict(zip(grades, labels.above(list(grades.values()), threshold), strict=True)) if threshold else grades
 
     def qrels(self) -> dict[str, dict[str, float]]:

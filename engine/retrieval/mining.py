@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from engine import log
-from engine.data import index, sources
+from engine.data import index, sets, sources
 from engine.data.values import BadRow, is_number
 from engine.distributed import World
 from engine.errors import UserError, require
@@ -135,12 +135,12 @@ def _query_row(record: Any, place: str) -> Entry:
 def read_queries(cfg: Sources, world: World) -> Groups:
     """`--queries` alone, as groups with no candidates. They need no ids, and a .txt file has one on each line."""
 
-    def fill(builder: index.Builder) -> None:
+    def fill(builder: index.Builder, paths: Sequence[str]) -> None:
         def take(query: Entry, place: str) -> None:
             builder.add([tuple(query), [], []], place, key=query.text)
 
         builder.prose = True
-        for source in cfg.queries:
+        for source in paths:
             builder.recognised(source, "queries with no labels")
             builder.read(source, formats.NAMES, take, "queries", _query_row)
         for source in cfg.corpus:  # which keeps an output from replacing it
@@ -149,9 +149,7 @@ def read_queries(cfg: Sources, world: World) -> Groups:
 
     # --columns may name fields of the corpus, which is read apart.
     own = replace(cfg, columns=tuple(entry for entry in cfg.columns if not entry.startswith("corpus.")))
-    rows = world.host_first(lambda: index.index(cfg.queries, own, "train", fill, cfg.corpus))
-    rows.report("data", f"{len(rows):,} queries")
-    return Groups(rows)
+    return Groups(sets.read(cfg.queries, own, world, sets.Format(fill, pool.cache_key(cfg), "query"), "data"))
 
 
 def own_documents(groups: Groups) -> list[Item]:

@@ -2,9 +2,11 @@
 
 import glob
 import os
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
+from engine.config import NOT_NEGATIVE, Reading, Settings, flag
 from engine.data import pictures, sources
 from engine.data.index import Builder, encode
 from engine.data.values import BadRow, as_id, as_text, shown
@@ -15,10 +17,37 @@ from engine.retrieval.formats import Draft
 
 import orjson
 
-if TYPE_CHECKING:
-    from engine.retrieval.groups import Sources
-
 _SCHEMA = "CREATE TEMP TABLE pool (kind TEXT, id TEXT, body BLOB, folder TEXT, modality TEXT, PRIMARY KEY (kind, id))"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lookup(Settings):
+    """The files that rows refer to, and what their labels mean."""
+
+    corpus: tuple[str, ...] = flag((), "Documents by id, for qrels, runs, Tevatron ids and M-BEIR.", path=True)
+    queries: tuple[str, ...] = flag((), "Queries by id, for qrels and runs.", path=True)
+    run: tuple[str, ...] = flag((), "TREC runs whose documents are the candidates for qrels.", path=True)
+    instructions: str | None = flag(None, "M-BEIR's table of instructions.", path=True)
+    image_root: str | None = flag(None, "Where pictures' paths start. None: beside the file.", path=True)
+    positive_above: float | None = flag(None, "Only a label above this marks a positive.", NOT_NEGATIVE, free=True)
+    positive_class: str | None = flag(None, "Only this label, a number or a name, marks a positive.", free=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.positive_above and self.positive_class:
+            raise UserError("--positive-above and --positive-class each choose the positives: leave one out")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sources(Lookup, Reading):
+    """All the flags that say how groups are read."""
+
+
+def cache_key(lookup: Lookup) -> list[Any]:
+    """What an index depends on among these flags. A relative path means another file in another directory."""
+    paths = [*lookup.corpus, *lookup.queries, *lookup.run, lookup.instructions, lookup.image_root]
+    values = [getattr(lookup, setting.name) for setting in fields(Lookup)]
+    return [values, [os.path.abspath(path) for path in paths if path]]
 
 
 def beir_files(source: str, split: str) -> tuple[str, dict[str, list[str]]]:
@@ -95,17 +124,17 @@ class Stored(NamedTuple):
 class Pool:
     """Queries and documents by id. It is kept on disk, beside the index that is being filled."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: Builder, lookup: Lookup) -> None:
         self.builder = builder
         self.db = builder.db
-        self.cfg = cast("Sources", builder.cfg)
+        self.lookup = lookup
         self.db.execute(_SCHEMA)
         self.done: set[tuple[str, str]] = set()  # the kinds and the sources that have been read
         self.needs_texts = True  # if not, an id may stand alone where no source of its kind is given
         self.instructions: dict[tuple[str, ...], str] = {}
-        if self.cfg.instructions:
+        if self.lookup.instructions:
             names = {"query_modality", "cand_modality", "dataset_id", "prompt"}
-            builder.read(self.cfg.instructions, names, self._instruction, "instructions")
+            builder.read(self.lookup.instructions, names, self._instruction, "instructions")
 
     def _instruction(self, record: Any, place: str) -> None:
         names = ("dataset_id", "query_modality", "cand_modality")
@@ -142,7 +171,7 @@ class Pool:
     def picture_folder(self, source: str, place: str) -> str:
         """Where the paths start that the row at `place` gives."""
         return formats.picture_folder(
-            source if os.path.isdir(source) else place.rpartition(":")[0], self.cfg.image_root
+            source if os.path.isdir(source) else place.rpartition(":")[0], self.lookup.image_root
         )
 
     def find(self, kind: str, key: str | None) -> Stored | None:

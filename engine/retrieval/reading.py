@@ -21,7 +21,7 @@ from engine.retrieval.entries import Entry
 from engine.retrieval.formats import Draft
 from engine.retrieval.judgements import Collection, Judgement
 from engine.retrieval.labels import Kind, above, choose_class
-from engine.retrieval.pool import Pool, Stored, beir_files
+from engine.retrieval.pool import Lookup, Pool, Stored, beir_files
 
 import orjson
 
@@ -233,14 +233,15 @@ class Reader:
     to evaluate on, as those are the whole corpus.
     """
 
-    def __init__(self, builder: Builder, for_retriever: bool = False) -> None:
+    def __init__(self, builder: Builder, lookup: Lookup, for_retriever: bool = False) -> None:
         self.builder = builder
         self.for_retriever = for_retriever
         self.db = builder.db
         self.db.execute("CREATE TEMP TABLE partial (query BLOB, body BLOB, place TEXT)")
         self.db.execute("CREATE TABLE inline_corpus (body BLOB)")  # a collection's, which no --corpus names
-        self.pool = Pool(builder)
-        self.cfg = self.pool.cfg
+        self.pool = Pool(builder, lookup)
+        self.lookup = lookup
+        self.accept = builder.options.accept
         self.judgements = judgements.Judgements(builder, self.pool)
         self.teachers_aside = hashlib.sha256()
         self.facts = builder.facts
@@ -250,14 +251,14 @@ class Reader:
         self.facts["teachers_aside"] = ""  # a digest of the scores that the data's fingerprint leaves out
         self.facts["unclear_labels"] = {}  # for scores and for classes, the first place
         self.are_labels_explained = (
-            self.cfg.positive_above is not None or self.cfg.positive_class or "odd-labels" in self.cfg.accept
+            self.lookup.positive_above is not None or self.lookup.positive_class or "odd-labels" in self.accept
         )
         self.sizes = array("i")  # those of `groups.Sizes`, a row after another
         self.rows_like_ids = Counter[str]()  # by file
 
     def read(self, sources: Sequence[str]) -> None:
         """Read the sources, and the corpus, the queries and the runs that go with them."""
-        beside = {"corpus": list(self.cfg.corpus), "queries": list(self.cfg.queries), "top_ranked": []}
+        beside = {"corpus": list(self.lookup.corpus), "queries": list(self.lookup.queries), "top_ranked": []}
         data = []
         for position, source in enumerate(sources):
             self.builder.watch(location(source))
@@ -274,7 +275,7 @@ class Reader:
         for source in data:
             self._read_rows(source)
         if self.builder.split == "train" or not self.for_retriever:
-            for source in self.cfg.run or beside["top_ranked"]:
+            for source in self.lookup.run or beside["top_ranked"]:
                 self._read_run(source)
         for place, joined in parallel.ordered_map(_join_stored, self._parts_by_query()):
             self._store_or_reject(joined, place)
@@ -292,7 +293,7 @@ class Reader:
         doubt = Doubt("ids-as-texts", "the candidates look like ids, and not texts", "look them up with --corpus")
         for file, count in self.rows_like_ids.items():
             if 2 * count > totals[file]:
-                if doubt.kind not in self.cfg.accept:
+                if doubt.kind not in self.accept:
                     raise UserError(f"{file}: {doubt.refusal}")
                 self.builder.warn(file, doubt.problem)
 
@@ -354,13 +355,13 @@ class Reader:
 
     def _draft(self, record: dict[str, Any]) -> Draft:
         """The record's draft, with the positives that the flags choose."""
-        if self.cfg.positive_class:
-            choose_class(record, self.cfg.positive_class)
+        if self.lookup.positive_class:
+            choose_class(record, self.lookup.positive_class)
         needs_label = self.builder.split != "score"
-        draft = formats.draft(record, needs_label, self.for_retriever, "swift-labels" not in self.cfg.accept)
-        if draft.is_rated and self.cfg.positive_above:
-            draft.labels = above(draft.labels, self.cfg.positive_above)
-            draft.missed = [grade for grade in draft.missed if grade > self.cfg.positive_above]
+        draft = formats.draft(record, needs_label, self.for_retriever, "swift-labels" not in self.accept)
+        if draft.is_rated and self.lookup.positive_above:
+            draft.labels = above(draft.labels, self.lookup.positive_above)
+            draft.missed = [grade for grade in draft.missed if grade > self.lookup.positive_above]
             draft.warning = None  # that any score above 0 marks a positive
         return draft
 

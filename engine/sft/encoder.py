@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Targets:
-    """The taught tokens of one transcript, in order."""
+    """The target tokens of one transcript, in order."""
 
     ids: np.ndarray
     messages: np.ndarray  # the index of each one's message in the row; 0 where the row is no conversation
@@ -43,12 +43,15 @@ class Targets:
 Weigh = Callable[[Row, Targets], ArrayLike]
 
 
-class Lesson(NamedTuple):
-    """One sequence, the token that each of its read positions must predict, and what that counts for in the loss."""
+class LabelledSequence(NamedTuple):
+    """Input ids, the target id at each position that is read, and each target's weight in the loss."""
 
     tokens: Tokens
     targets: np.ndarray
     weights: np.ndarray
+
+
+Lesson = LabelledSequence  # the name that released recipes import
 
 
 class Tokenised(NamedTuple):
@@ -56,11 +59,11 @@ class Tokenised(NamedTuple):
 
     ids: np.ndarray
     offsets: np.ndarray
-    messages: np.ndarray  # for a taught token the index of its message, and else -1
+    messages: np.ndarray  # for a target token the index of its message, and else -1
 
 
 def tokenise(tokenizer: Tokenizer, transcript: Transcript) -> Tokenised:
-    """A token is taught if any of its characters is."""
+    """A token is a target if any of its characters is in a target span."""
     ids, pairs = tokenizer.markup(transcript.text)
     offsets = np.array(pairs, dtype=np.int64).reshape(-1, 2)
     ends = offsets[:, 1]
@@ -72,7 +75,7 @@ def tokenise(tokenizer: Tokenizer, transcript: Transcript) -> Tokenised:
 
 
 class Encoder:
-    """Makes pieces. A row's lessons share a piece, and so their prefixes, as far as `budget` tokens allow."""
+    """Makes pieces. A row's sequences share a piece, and so their prefixes, as far as `budget` tokens allow."""
 
     def __init__(
         self,
@@ -97,7 +100,7 @@ class Encoder:
         return min(len(str(row)) / 4, self.max_length)
 
     def preamble(self, row: Row) -> Preamble:
-        """What of the row costs nothing more on a rank that has another row with the same."""
+        """The row's system prompt and tools, which rows on one rank can share."""
         return prefixes.preamble(row, self.max_length) if prefixes.are_shared(self.packer) else Preamble(0, 0)
 
     def prefetch(self, rows: Sequence[Row]) -> None:
@@ -110,14 +113,14 @@ class Encoder:
             self._rendered[id(row)] = row, itertools.chain(first, transcripts)
         self.chat.tokenizer.prefetch_markups(texts)
 
-    def encode(self, row: Row) -> list[Piece[list[Lesson]]]:
+    def encode(self, row: Row) -> list[Piece[list[LabelledSequence]]]:
         """A piece's weight is the sum of its targets', so that the loss is their weighted mean."""
-        lessons, counts = self.lessons(row)
-        sequences = [lesson.tokens for lesson in lessons]
+        sequences, counts = self.sequences(row)
+        tokens = [sequence.tokens for sequence in sequences]
         pieces = []
-        for start, end in self.packer.bounds(sequences, self.budget):
-            weight = sum(float(lesson.weights.sum()) for lesson in lessons[start:end])
-            pieces.append(self.piece(lessons[start:end], sequences[start:end], weight, counts if start == 0 else {}))
+        for start, end in self.packer.bounds(tokens, self.budget):
+            weight = sum(float(sequence.weights.sum()) for sequence in sequences[start:end])
+            pieces.append(self.piece(sequences[start:end], tokens[start:end], weight, counts if start == 0 else {}))
         return pieces
 
     def piece(self, data: T, sequences: Sequence[Tokens], weight: float, counts: Mapping[str, int]) -> Piece[T]:
@@ -125,20 +128,20 @@ class Encoder:
         opening = prefixes.opening(sequences) if prefixes.are_shared(self.packer) else None
         return Piece(data, self.packer.shape(sequences), weight, counts=counts, opening=opening)
 
-    def collate(self, batch: MicroBatch[list[Lesson]]) -> tuple[dict[str, Any], Tensor]:
+    def collate(self, batch: MicroBatch[list[LabelledSequence]]) -> tuple[dict[str, Any], Tensor]:
         """The inputs of `TokenLosses`, and the weight of each loss that it gives. Those of filler are 0."""
-        lessons = [lesson for piece in batch.pieces for lesson in piece.data]
+        sequences = [sequence for piece in batch.pieces for sequence in piece.data]
         weights = [
-            lesson.weights if piece.weight else np.zeros_like(lesson.weights)
+            sequence.weights if piece.weight else np.zeros_like(sequence.weights)
             for piece in batch.pieces
-            for lesson in piece.data
+            for sequence in piece.data
         ]
-        return self.inputs(lessons), self.packer.tensor(np.concatenate(weights))
+        return self.inputs(sequences), self.packer.tensor(np.concatenate(weights))
 
-    def inputs(self, lessons: Sequence[Lesson]) -> dict[str, Any]:
-        """The arguments for which `TokenLosses` gives the losses of these lessons' targets, in order."""
-        tokens, read = self.packer.collate([lesson.tokens for lesson in lessons])
-        targets = np.concatenate([lesson.targets for lesson in lessons])
+    def inputs(self, sequences: Sequence[LabelledSequence]) -> dict[str, Any]:
+        """The arguments for which `TokenLosses` gives the losses of these sequences' targets, in order."""
+        tokens, read = self.packer.collate([sequence.tokens for sequence in sequences])
+        targets = np.concatenate([sequence.targets for sequence in sequences])
         return {"tokens": tokens, "read": read, "targets": self.packer.tensor(targets)}
 
     def token_losses(self, model: nn.Module) -> TokenLosses:
@@ -153,14 +156,14 @@ class Encoder:
     def show(self, row: Row) -> None:
         """Print what the model reads for a row, and what it learns."""
         decode = self.chat.tokenizer.stock.decode
-        for number, lesson in enumerate(self.lessons(row)[0]):
+        for number, sequence in enumerate(self.sequences(row)[0]):
             title = "and, as the template rewrites its history" if number else "the first example"
-            read = decode([*lesson.tokens.ids, lesson.targets[-1]])
-            log.say(f"\n{title}:\n{read}\n\nof which it learns:\n{decode(lesson.targets[lesson.weights > 0])}")
+            read = decode([*sequence.tokens.ids, sequence.targets[-1]])
+            log.say(f"\n{title}:\n{read}\n\nof which it learns:\n{decode(sequence.targets[sequence.weights > 0])}")
 
-    def lessons(self, row: Row) -> tuple[list[Lesson], dict[str, int]]:
-        """At least one lesson, and the counts for the log, which are those of the row's longest transcript."""
-        lessons = []
+    def sequences(self, row: Row) -> tuple[list[LabelledSequence], dict[str, int]]:
+        """At least one sequence, and the counts for the log, which are those of the row's longest transcript."""
+        sequences = []
         longest = 0
         fitting = ""  # the part of the last transcript that fitted, if that was cut
         _, rendered = self._rendered.pop(id(row), (row, None))
@@ -172,18 +175,18 @@ class Encoder:
             whole = tokenise(self.chat.tokenizer, Transcript(text, transcript.spans))
             longest = max(longest, len(whole.ids) + left_out)
             fitting = text[: whole.offsets[self.max_length, 1]] if len(whole.ids) > self.max_length else ""
-            lesson = self._lesson(row, text, whole)
-            if lesson:
-                lessons.append(lesson)
+            sequence = self._sequence(row, text, whole)
+            if sequence:
+                sequences.append(sequence)
 
         kept = min(longest, self.max_length)
         counts = {"tokens": kept, "rows cut": int(longest > kept), "tokens cut": longest - kept}
-        counts["rows cut to nothing"] = int(not lessons)
-        if not lessons:  # every row makes a call, so it keeps one position, with no weight
-            lessons = [Lesson(Tokens(whole.ids[:1], np.array([0])), whole.ids[:1], np.zeros(1, np.float32))]
-        return lessons, counts
+        counts["rows cut to nothing"] = int(not sequences)
+        if not sequences:  # every row makes a call, so it keeps one position, with no weight
+            sequences = [LabelledSequence(Tokens(whole.ids[:1], np.array([0])), whole.ids[:1], np.zeros(1, np.float32))]
+        return sequences, counts
 
-    def _lesson(self, row: Row, text: str, whole: Tokenised) -> Lesson | None:
+    def _sequence(self, row: Row, text: str, whole: Tokenised) -> LabelledSequence | None:
         taught = 1 + np.flatnonzero(whole.messages[1 : self.max_length] >= 0)  # nothing predicts the first token
         if not len(taught):
             return None
@@ -192,7 +195,7 @@ class Encoder:
         if not len(taught):
             return None
         tokens = Tokens(whole.ids[: taught[-1]], read=taught - 1)  # nothing after the last target matters
-        return Lesson(tokens, whole.ids[taught], weights[weights > 0])
+        return LabelledSequence(tokens, whole.ids[taught], weights[weights > 0])
 
     def _weights(self, row: Row, targets: Targets) -> np.ndarray:
         weights = np.full(len(targets.ids), row.get("weight", 1), np.float32)

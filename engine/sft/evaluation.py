@@ -8,7 +8,7 @@ from typing import TypeVar
 from engine import batches, log
 from engine.distributed import World
 from engine.errors import UserError
-from engine.sft.encoder import Encoder, Lesson
+from engine.sft.encoder import Encoder, LabelledSequence
 from engine.sft.rows import Row
 
 from torch import nn
@@ -24,14 +24,14 @@ def evaluate(
     world: World,
     check: Callable[[], None] = lambda: None,
 ) -> dict[str, float]:
-    """Collective. The weighted mean loss over each set's taught tokens, and its perplexity.
+    """Collective. The weighted mean loss over each set's target tokens, and its perplexity.
 
     `model` is a `TokenLosses` or the engine around one. `budget` and `check` are those of `batches.predict`.
     """
 
-    def piece_losses(batch: batches.MicroBatch[list[Lesson]]) -> list[float]:
+    def piece_losses(batch: batches.MicroBatch[list[LabelledSequence]]) -> list[float]:
         inputs, weights = encoder.collate(batch)
-        sizes = [sum(len(lesson.targets) for lesson in piece.data) for piece in batch.pieces]
+        sizes = [sum(len(sequence.targets) for sequence in piece.data) for piece in batch.pieces]
         return [float(own.sum()) for own in (model(**inputs) * weights).cpu().split(sizes)]
 
     return mean_losses(model, dev, encoder, piece_losses, budget, world, check)

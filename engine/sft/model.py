@@ -1,17 +1,19 @@
 """A causal LM that gives each target's loss, and never holds the logits of a whole sequence."""
 
-from typing import Any, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 from engine import models
 from engine.errors import UserError
 from engine.packing import Packer
-from engine.sft.logits import Tape
 from engine.sft.loss import Head, token_losses
 
 import deepspeed
 import peft
+import torch
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from transformers.utils import ModelOutput
@@ -36,6 +38,75 @@ def _require_causal_lm(model: PreTrainedModel) -> None:
         raise UserError(f"{refusal} with a plain output head")
     if getattr(model, "new_modules", None):
         raise UserError(f"{refusal}: it has no weights for {model.new_modules[0]}, which would start at random")
+
+
+class _Operation(NamedTuple):
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    result: Tensor | None  # None for an assignment to a part of a tensor
+
+
+class _Traced(Tensor):
+    """A tensor that notes what is done with it."""
+
+    operations: list[_Operation]
+
+    @staticmethod
+    def of(tensor: Tensor, operations: list[_Operation]) -> "_Traced":
+        traced = tensor.as_subclass(_Traced)
+        traced.operations = operations
+        return traced
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        operations = next(leaf.operations for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Traced))
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs)
+            if func is Tensor.__setitem__:
+                operations.append(_Operation(func, args, kwargs, None))
+            elif isinstance(result, Tensor):
+                result = result if isinstance(result, _Traced) else _Traced.of(result, operations)
+                operations.append(_Operation(func, args, kwargs, result))
+        return result
+
+
+class Tape:
+    """Records what a model does to its head's output, such as a soft cap or a scale, to replay it on each chunk.
+
+    Give the model `start` in place of its head's output, and `stop` the tape with the logits that it returns.
+    """
+
+    def __init__(self, head_output: Tensor) -> None:
+        self._noted: list[_Operation] = []
+        self.start = _Traced.of(head_output.detach(), self._noted)
+        self._end: Tensor = self.start
+        self._operations: list[_Operation] = []
+
+    def stop(self, logits: Tensor) -> None:
+        """Raises ValueError, with the cause, if what led to `logits` can't be done again."""
+        self._operations = list(self._noted)
+        self._end = logits
+        if not isinstance(logits, _Traced):
+            raise ValueError("its logits are not made from its output head's")
+        for operation in self._operations:
+            for leaf in tree_leaves((operation.args, operation.kwargs)):
+                is_other_tensor = isinstance(leaf, Tensor) and not isinstance(leaf, _Traced)
+                if is_other_tensor and leaf.requires_grad:
+                    raise ValueError("it changes its logits by something that trains")
+
+    def play(self, head_output: Tensor) -> Tensor:
+        """The logits for a head's output of shape [positions, vocabulary], which is left as it is."""
+        if not self._operations:
+            return head_output
+        values = {id(self.start): head_output[None].clone()}  # some operations work in place
+        for operation in self._operations:
+            args, kwargs = tree_map_only(_Traced, lambda old: values[id(old)], (operation.args, operation.kwargs))
+            values[id(operation.result)] = operation.function(*args, **kwargs)
+        return values[id(self._end)][0]
 
 
 class TokenLosses(nn.Module):

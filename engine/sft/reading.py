@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from engine import files
-from engine.config import Options, Reading
-from engine.data import index, sets, stdlib
+from engine.config import Options
+from engine.data import index, sets
 from engine.data.doubts import Doubt
 from engine.data.index import Rows
 from engine.data.values import BadRow
 from engine.distributed import World
 from engine.models.text import Tokenizer
-from engine.sft import embedded
 from engine.sft.format import ChatFormat
 from engine.sft.messages import Record
 from engine.sft.options import Chat
@@ -46,17 +45,8 @@ def _reshaped(record: Any, reshape: Reshape) -> Record:
     return reshaped
 
 
-def read(
-    sources: Sequence[str],
-    settings: Reading,
-    world: World,
-    chat: ChatFormat,
-    name: str = "train",
-    split: str = "train",
-    reshape: Reshape | None = None,
-    max_length: int | None = None,
-) -> Rows:
-    """Collective. One set's rows, which are reported under `name`. `facts["has conversations"]` says if any is one."""
+def data_format(chat: ChatFormat, reshape: Reshape | None = None, max_length: int | None = None) -> sets.Format:
+    """Conversations and texts. A set's `facts["has conversations"]` says if any row is a conversation."""
 
     def prepare(record: Any, place: str) -> _Checked:
         converted = chat.convert(_reshaped(record, reshape) if reshape else record)
@@ -65,7 +55,7 @@ def read(
             doubts += chat.check_seam(converted.rows[0], "--columns question=prompt answer=completion")
         return _Checked(converted, doubts)
 
-    def fill(builder: index.Builder) -> None:
+    def fill(builder: index.Builder, sources: Sequence[str]) -> None:
         def take(checked: _Checked, place: str) -> None:
             for doubt in checked.doubts:
                 builder.doubt(place, doubt)
@@ -81,9 +71,7 @@ def read(
 
     stock = chat.tokenizer.stock
     key = (chat.fingerprint, stock.name_or_path, len(stock), max_length, _code_of(reshape) if reshape else None)
-    rows = world.host_first(lambda: index.index(sources, settings, split, fill, *key))
-    rows.report(name, f"{len(rows):,} examples")
-    return rows
+    return sets.Format(fill, key)
 
 
 def _code_of(reshape: Reshape) -> tuple[str, str]:
@@ -96,10 +84,4 @@ def load(cfg: Options, world: World, chat: ChatFormat, reshape: Reshape | None =
 
     A row whose prompt fills `--max-length` is a bad one.
     """
-
-    def read_set(paths: Sequence[str], name: str, train: Rows | None) -> Rows:
-        return read(
-            paths, cfg, world, chat, name, "train" if train is None else "dev", reshape, cfg.max_length or MAX_LENGTH
-        )
-
-    return sets.load(cfg, world, read_set, lambda: stdlib.embedded(embedded.docstrings, embedded.SIZES))
+    return sets.load(cfg, world, data_format(chat, reshape, cfg.max_length or MAX_LENGTH), "docstrings")

@@ -24,11 +24,19 @@ Row = dict[str, Any]
 NAMES = {"messages", "conversations", "instruction", "input", "output", "system", "history", "tools"}
 NAMES |= {"context", "prompt", "completion", "question", "answer", "text"}
 
-TEXTS = "prompt/completion"  # the name of a format
+# The formats, by the names under which they are reported.
+MESSAGES = "messages"
+SHAREGPT = "ShareGPT"
+PROMPT_MESSAGES = "prompt/completion messages"
+SELF_INSTRUCT = "Self-Instruct"
+ALPACA = "Alpaca"
+QUESTION = "question/answer"
+TEXTS = "prompt/completion"
+PLAIN_TEXT = "plain text"
 
 _PREFERENCES = ("chosen", "rejected", "rejected_response", "rejected_messages")
 _VERDICTS = ("label", "kto_tag")
-_ANSWERS = ("output", "answer", "response", "outputs", "answers")
+ANSWERS = ("output", "answer", "response", "outputs", "answers")
 
 
 class Converted(NamedTuple):
@@ -82,7 +90,7 @@ def _refuse_verdicts(record: Record, format: str) -> None:
     for name in _VERDICTS:
         if name not in record or not is_given(record[name]):
             continue
-        if format == "plain text":
+        if format == PLAIN_TEXT:
             raise BadRow(
                 f"the text has a {name}: to teach it as the answer give --columns prompt=text completion={name}, "
                 f"and to pass over it --ignore-fields {name}"
@@ -96,25 +104,54 @@ def _refuse_verdicts(record: Record, format: str) -> None:
             )
 
 
-def _by_format(record: Record) -> Converted:
+def recognise(record: Record, is_answered: bool = False) -> str | None:
+    """A record's format, for training, preference tuning and prediction alike. It need not hold an answer.
+
+    `is_answered` says that it has answers in fields that only the caller knows.
+    """
     if is_given(record.get("messages")):
-        return Converted("messages", [conversation(record, as_list(record["messages"], "messages"))])
+        return MESSAGES
     if is_given(record.get("conversations")):
-        return Converted("ShareGPT", [conversation(record, as_list(record["conversations"], "conversations"))])
+        return SHAREGPT
     if isinstance(record.get("prompt"), list) or isinstance(record.get("completion"), list):
-        return Converted("prompt/completion messages", [_prompted_conversation(record)])
-    if "instruction" in record and is_given(record.get("instances")):
-        return Converted("Self-Instruct", _instances(record))
-    if "instruction" in record:
-        return Converted("Alpaca", _exchanges(record, "instruction", record))
-    if "question" in record and any(name in record for name in _ANSWERS):
-        return Converted("question/answer", _exchanges(record, "question", record))
+        return PROMPT_MESSAGES
+    # In a table that mixes formats, an empty cell may stand beside the one that is meant.
+    if "instruction" in record and (is_given(record["instruction"]) or "question" not in record):
+        return SELF_INSTRUCT if is_given(record.get("instances")) else ALPACA
+    has_texts = any(name in record for name in ("prompt", "completion", "text"))
+    if "question" in record and (is_answered or any(name in record for name in ANSWERS) or not has_texts):
+        return QUESTION
     if "prompt" in record or "completion" in record:
+        return TEXTS
+    return PLAIN_TEXT if "text" in record else None
+
+
+def turns_of(record: Record, format: str) -> list[Any]:
+    """The turns of a record in a conversational format, without any answer that has a field of its own."""
+    if format in (MESSAGES, SHAREGPT):
+        field = "messages" if format == MESSAGES else "conversations"
+        return as_list(record[field], field)
+    if format == PROMPT_MESSAGES:
+        return as_turns(record.get("prompt"), "user", "prompt")
+    return alpaca_prompt(record, "question" if format == QUESTION else "instruction", record)
+
+
+def _by_format(record: Record) -> Converted:
+    format = recognise(record)
+    if format in (MESSAGES, SHAREGPT):
+        return Converted(format, [conversation(record, turns_of(record, format))])
+    if format == PROMPT_MESSAGES:
+        return Converted(format, [_prompted_conversation(record)])
+    if format == SELF_INSTRUCT:
+        return Converted(format, _instances(record))
+    if format == ALPACA or (format == QUESTION and any(name in record for name in ANSWERS)):
+        return Converted(format, _exchanges(record, turns_of(record, format), record))
+    if format == TEXTS:
         prompt = as_text(record.get("prompt"), "prompt")
         completion = as_text(record.get("completion"), "completion")
-        return Converted(TEXTS, [_completion(record, prompt, completion)])
-    if "text" in record:
-        return Converted("plain text", [_completion(record, "", as_text(record["text"], "text"))])
+        return Converted(format, [_completion(record, prompt, completion)])
+    if format == PLAIN_TEXT:
+        return Converted(format, [_completion(record, "", as_text(record["text"], "text"))])
     if "messages" in record or "conversations" in record:
         raise BadRow("there is no assistant turn to learn from")
     raise BadRow(
@@ -151,18 +188,18 @@ def _instances(record: Record) -> list[Row]:
     for instance in as_list(record["instances"], "instances"):
         if not isinstance(instance, dict):
             raise BadRow(f"an instance needs an input and an output, unlike {shown(instance)}")
-        rows += _exchanges(record, "instruction", instance)
+        rows += _exchanges(record, alpaca_prompt(record, "instruction", instance), instance)
     return rows
 
 
 def _answers(instance: Record) -> list[str]:
     """One answer, or each of a list: plain, or as SQuAD nests it."""
-    given = first_given(instance, *_ANSWERS)
+    given = first_given(instance, *ANSWERS)
     if isinstance(given, dict) and "text" in given:
         given = given["text"]
     listed = given if isinstance(given, list) and given else [given]
     texts = [answer.get("text", answer) if isinstance(answer, dict) else answer for answer in listed]
-    name = next((name for name in _ANSWERS if name in instance), "output")
+    name = next((name for name in ANSWERS if name in instance), "output")
     return list(dict.fromkeys(as_text(text, name) for text in texts))
 
 
@@ -178,9 +215,8 @@ def alpaca_prompt(record: Record, asked: str, instance: Record) -> list[Any]:
     return [*turns, {"role": "user", "content": question}]
 
 
-def _exchanges(record: Record, asked: str, instance: Record) -> list[Row]:
-    """A conversation for each answer. `instance` has the input and the answers, and is often the record itself."""
-    turns = alpaca_prompt(record, asked, instance)
+def _exchanges(record: Record, turns: list[Any], instance: Record) -> list[Row]:
+    """A conversation for each answer. `instance` has the answers, and is often the record itself."""
     return [conversation(record, [*turns, {"role": "assistant", "content": text}]) for text in _answers(instance)]
 
 

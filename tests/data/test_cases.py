@@ -8,6 +8,7 @@ from pathlib import Path
 
 from engine import distributed
 from engine.config import Reading
+from engine.data import sets
 from engine.errors import UserError
 from engine.prompts import data
 from engine.rerank import groups
@@ -249,7 +250,14 @@ def test_ms_swifts_system_message_for_each_document(tmp_path):
 
 
 def labelled(path, train=None, **options):
-    return data.read([str(CASES / "labels" / path)], Reading(**options), WORLD, "data", train)
+    return sets.read(
+        [str(CASES / "labels" / path)],
+        Reading(**options),
+        WORLD,
+        data.data_format(train),
+        "data",
+        "dev" if train else "train",
+    )
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 from engine import distributed
 from engine.config import Reading
+from engine.data import sets
 from engine.data.values import BadRow
 from engine.dpo import pairs
 from engine.dpo import reading as dpo_reading
@@ -33,12 +34,12 @@ WORLD = distributed.alone("cpu")
 def read_pairs(path, **settings):
     source = SimpleNamespace(fingerprint="tiny")
     encoder = test_preference_rows.encoder()
-    return list(dpo_reading.read([str(CASES / path)], Reading(**settings), WORLD, source, encoder))
+    return list(sets.read([str(CASES / path)], Reading(**settings), WORLD, dpo_reading.data_format(source, encoder)))
 
 
 def read_chats(path, chat=None, max_length=None, reshape=None, **settings):
     chat = chat or chats.chat()
-    return list(reading.read([str(path)], Reading(**settings), WORLD, chat, reshape=reshape, max_length=max_length))
+    return list(sets.read([str(path)], Reading(**settings), WORLD, reading.data_format(chat, reshape, max_length)))
 
 
 def as_trl(prompt, chosen, rejected, **more):
@@ -133,7 +134,7 @@ def test_a_weight_that_a_recipe_hands_on_is_read(tmp_path):
 
 
 def classes(path, **settings):
-    return data.read([str(path)], Reading(**settings), WORLD, "data").facts["classes"]
+    return sets.read([str(path)], Reading(**settings), WORLD, data.data_format(), "data").facts["classes"]
 
 
 @pytest.mark.parametrize(("odd", "message"), [(["N/A"] * 2, "may mean no label"), (["Total"], "has one row only")])
@@ -150,7 +151,7 @@ def test_targets_that_the_model_cannot_write_are_refused(tmp_path):
     stock = PreTrainedTokenizerFast(tokenizer_object=vocabulary, unk_token="<unk>", eos_token="</s>")
     source = SimpleNamespace(tokenizer=text.Tokenizer(stock), config=SimpleNamespace(is_encoder_decoder=True))
     path = tiny.write(tmp_path / "rows", [{"text": "{", "target": target} for target in ("a", "a{")])
-    rows = data.read([str(path)], Reading(), WORLD, "data")
+    rows = sets.read([str(path)], Reading(), WORLD, data.data_format(), "data")
     with pytest.raises(UserError, match="rows:2: the model has no token for {, .*--accept unknown-characters"):
         data.Encoder(source, [], PromptTuning(max_length=50)).require_writable(rows)
     data.Encoder(source, [], PromptTuning(max_length=50, accept=("unknown-characters",))).require_writable(rows)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 from engine import distributed
 from engine.config import Reading
+from engine.data import sets
 from engine.data.values import BadRow
 from engine.dpo import pairs, reading
 from engine.dpo.encoder import Example, PairEncoder
@@ -96,31 +97,31 @@ def as_trl_prepares(record, template):
 )
 def test_the_scored_tokens_are_those_of_trl(record, template):
     theirs = as_trl_prepares(record, template)
-    for side, (lesson,) in zip(pairs.SIDES, encoded(record, template=template).sides, strict=True):
-        assert lesson.tokens.ids[: lesson.tokens.read[0] + 1].tolist() == theirs["prompt_ids"]
-        assert lesson.targets.tolist() == theirs[f"{side}_ids"]
+    for side, (sequence,) in zip(pairs.SIDES, encoded(record, template=template).sides, strict=True):
+        assert sequence.tokens.ids[: sequence.tokens.read[0] + 1].tolist() == theirs["prompt_ids"]
+        assert sequence.targets.tolist() == theirs[f"{side}_ids"]
 
 
 def test_of_an_answer_in_several_turns_only_the_assistants_are_scored():
     record = EXPLICIT | {"chosen": [assistant("big"), user("moon"), assistant("small")]}
-    (lesson,) = encoded(record).sides[0]
-    assert chats.tokenizer().stock.decode(lesson.targets) == "big<|im_end|>small<|im_end|>\n"
+    (sequence,) = encoded(record).sides[0]
+    assert chats.tokenizer().stock.decode(sequence.targets) == "big<|im_end|>small<|im_end|>\n"
 
 
 def test_a_tool_call_may_be_the_answer():
     call = {"from": "function_call", "value": json.dumps({"name": "look", "arguments": {"at": "sun"}})}
     record = {"conversations": [sharegpt(user("cat"))], "chosen": call, "rejected": sharegpt(assistant("no"))}
-    (lesson,) = encoded(record | {"tools": json.dumps([{"name": "look"}])}, template="qwen2_5").sides[0]
+    (sequence,) = encoded(record | {"tools": json.dumps([{"name": "look"}])}, template="qwen2_5").sides[0]
     decode = chats.tokenizer().stock.decode
-    assert decode(lesson.targets).startswith('<tool_call>\n{"name": "look", "arguments": {"at": "sun"}}')
-    assert '"function": {"name": "look"}' in decode(lesson.tokens.ids[: lesson.tokens.read[0]])
+    assert decode(sequence.targets).startswith('<tool_call>\n{"name": "look", "arguments": {"at": "sun"}}')
+    assert '"function": {"name": "look"}' in decode(sequence.tokens.ids[: sequence.tokens.read[0]])
 
 
 def test_the_prompt_is_computed_once():
     own = encoder()
     data = encoded(EXPLICIT)
-    computed = own.sides.inputs(data.lessons)["tokens"]["input_ids"].numel()
-    assert computed <= len(data.lessons[0].tokens.ids) + data.lengths[1]
+    computed = own.sides.inputs(data.sequences)["tokens"]["input_ids"].numel()
+    assert computed <= len(data.sequences[0].tokens.ids) + data.lengths[1]
 
 
 @pytest.mark.parametrize(
@@ -161,7 +162,7 @@ def test_bad_rows_are_named_by_file_and_line_or_skipped(tmp_path):
     def read(max_length, **settings):
         source = SimpleNamespace(fingerprint="tiny")
         own = encoder(max_length=max_length)
-        return reading.read([str(path)], Reading(**settings), distributed.alone("cpu"), source, own)
+        return sets.read([str(path)], Reading(**settings), distributed.alone("cpu"), reading.data_format(source, own))
 
     with pytest.raises(UserError, match=r"pairs.jsonl:2: chosen is missing.*\n.*pairs.jsonl:4: the prompt leaves no"):
         read(100)

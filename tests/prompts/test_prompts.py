@@ -4,6 +4,7 @@ import shutil
 
 from engine import distributed, log
 from engine.config import Options
+from engine.data import sets
 from engine.errors import UserError
 from engine.prompts import data, evaluation
 
@@ -133,7 +134,14 @@ def test_a_metric_keeps_the_direction_that_it_states(tmp_path):
 def test_tables(tmp_path):
     def read(text, train=None):
         (path := tmp_path / f"{len(text)}.tsv").write_text(text)
-        return data.read([str(path)], Options(), distributed.alone("cpu"), "set", train)
+        return sets.read(
+            [str(path)],
+            Options(),
+            distributed.alone("cpu"),
+            data.data_format(train),
+            "set",
+            "dev" if train else "train",
+        )
 
     train = read('"a good one\t10\nnot, at all"\t2.0\n')
     assert list(train) == [{"texts": ['"a good one'], "label": "10"}, {"texts": ['not, at all"'], "label": "2"}]
@@ -149,7 +157,7 @@ def test_tables(tmp_path):
 def test_tables_that_could_be_misread(tmp_path):
     def read(text):
         (path := tmp_path / f"{len(text)}.tsv").write_text(text)
-        return data.read([str(path)], Options(), distributed.alone("cpu"), "set")
+        return sets.read([str(path)], Options(), distributed.alone("cpu"), data.data_format(), "set")
 
     assert read("question\tanswer\tis_duplicate\na\tb\t1\n")[0] == {"texts": ["a", "b"], "label": "1"}
     assert read("a b\t1.1\nc d\t1.10\ne f\t2.0E+00\n").facts["classes"] == ["1.1", "1.10", "2"]

@@ -5,6 +5,7 @@ import tracemalloc
 
 from engine import distributed
 from engine.config import Reading
+from engine.data import sets
 from engine.data.values import BadRow
 from engine.errors import UserError
 from engine.models.text import Tokenizer
@@ -26,7 +27,9 @@ CALL = '<tool_call>\n{"name": "tide", "arguments": {"port": "Bergen"}}\n</tool_c
 
 def read(path, template=None, chat=None, **settings):
     chat = chat or chats.chat(template)
-    return list(reading.read([str(chats.CASES / path)], Reading(**settings), distributed.alone("cpu"), chat))
+    return list(
+        sets.read([str(chats.CASES / path)], Reading(**settings), distributed.alone("cpu"), reading.data_format(chat))
+    )
 
 
 def taught_in(name, template=None):
