@@ -1,13 +1,16 @@
 import functools
+import gc
 import os
 from pathlib import Path
 
 os.environ["TORCHDYNAMO_DISABLE"] = "1"  # DeepSpeed's Muon would compile its kernels
 os.environ["USE_HUB_KERNELS"] = "NO"  # on CUDA, the stock models would download code and run it
+gc.disable()  # until the tests are collected: importing makes millions of objects and little garbage
 
 from engine import distributed
 
 import pytest
+import rig
 import tiny
 import torch
 from hypothesis import HealthCheck, settings
@@ -16,6 +19,23 @@ settings.register_profile(
     "quick", derandomize=True, max_examples=40, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "default::FutureWarning")  # pytest itself shows DeprecationWarning
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.set_threshold(rig.GC_THRESHOLD)
+    gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _own_ranks():
+    """No module sees what another has left in the ranks, so the order of the modules does not matter."""
+    yield
+    rig.end_warm_ranks()
 
 
 @pytest.fixture(scope="session", autouse=True)

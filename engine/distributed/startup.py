@@ -61,7 +61,8 @@ def quiet() -> None:
         logging.getLogger(name).setLevel(logging.ERROR)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    warnings.filterwarnings("ignore", module="deepspeed|peft|transformers|torch")
+    # Appended, so that the filters of `python -W` and of pytest win.
+    warnings.filterwarnings("ignore", module="deepspeed|peft|transformers|torch", append=True)
 
 
 def _keep_freed_memory() -> None:

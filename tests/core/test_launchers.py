@@ -97,8 +97,8 @@ def test_two_hosts_of_which_only_the_first_has_the_run_folder(argv, tmp_path):
 
 def test_plain_python_exits_with_the_documented_codes(argv, tmp_path):
     log = tmp_path / "log"
-    with rig.process("python", RECIPE, *argv, "--max-minutes", 0.001, log=log, cwd=tmp_path) as stopped:
-        assert stopped.wait(120) == 75 and "run the same command to go on" in log.read_text()
+    assert rig.script(RECIPE, *argv, "--max-minutes", 1e-6, log=log, cwd=tmp_path) == 75
+    assert "run the same command to go on" in log.read_text()
     log.unlink()
     with socket.create_server(("", 0)) as busy:
         place = {
@@ -108,8 +108,7 @@ def test_plain_python_exits_with_the_documented_codes(argv, tmp_path):
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": busy.getsockname()[1],
         }
-        with rig.process("python", RECIPE, *argv, log=log, cwd=tmp_path, **place) as refused:
-            assert refused.wait(120) == 2
+        assert rig.script(RECIPE, *argv, log=log, cwd=tmp_path, **place) == 2
     assert log.read_text() == f"error: port {place['MASTER_PORT']} is busy: give the launcher another --master_port\n"
 
 

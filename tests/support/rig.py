@@ -1,22 +1,26 @@
-"""Real DeepSpeed ranks for the tests: many scenarios in one launch, each launch with a time limit and its own port."""
+"""Real DeepSpeed ranks for the tests: many scenarios in one launch, and a module's launches on the same ranks."""
 
 import contextlib
 import functools
+import gc
 import importlib.util
 import io
 import os
+import runpy
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+import warnings
+from multiprocessing.connection import wait
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
 from benchmarks import common
-from benchmarks.ranks import Job
-from engine import checkpoint, state
+from benchmarks.ranks import CONTEXT, Job
+from engine import checkpoint, distributed, log, state
 from engine.errors import Stopped, UserError
 from engine.log import Metrics, tracking
 
@@ -28,6 +32,9 @@ import torch
 from safetensors.torch import load_file
 
 ROOT, BIN = Path(__file__).parents[2], Path(sys.executable).parent
+GC_THRESHOLD = 50_000  # with Python's 700, much of a tiny run goes on collecting
+_OF_A_JOB = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT")
+_warm = {}  # idle ranks, by their number
 
 
 def words(options):
@@ -121,33 +128,118 @@ def scenario(stop_at=None, patches=contextlib.nullcontext, **options):
     return outcome
 
 
-def _scenarios(many):
-    for options in many:
-        print("scenario", options, file=sys.stderr, flush=True)
-        yield scenario(**options)
+def _serve(pipes):
+    """A rank's loop: call each function that arrives, and send back its result and the deprecations that it met."""
+    world = distributed.current()
+    pipe = pipes[world.rank]
+    gc.set_threshold(GC_THRESHOLD)
+    while True:
+        try:
+            function, args = pipe.recv()
+        except EOFError:  # pytest was killed
+            os._exit(0)
+        log.say_once.cache_clear()
+        log.warn_once.cache_clear()
+        if torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(False)
+        with warnings.catch_warnings(record=True) as caught:
+            for category in (DeprecationWarning, FutureWarning):
+                warnings.simplefilter("default", category)
+            result = function(*args)
+        world.gather(None)
+        pipe.send((result, [(str(one.message), one.category, one.filename, one.lineno) for one in caught]))
 
 
-def _all(many):
-    return list(_scenarios(many))
+class _Ranks:
+    """A job that waits for work. It is killed at its end, which spares it the clean-up that test_endings.py covers."""
+
+    def __init__(self, size):
+        self.surroundings = _surroundings()
+        descriptor, self.log = tempfile.mkstemp()
+        os.close(descriptor)
+        self.pipes, theirs = zip(*(CONTEXT.Pipe() for _ in range(size)), strict=True)
+        self.job = Job(_serve, theirs, ranks=size, log=self.log)
+        for pipe in theirs:
+            pipe.close()
+
+    def call(self, function, args, seconds):
+        """Every rank's result."""
+        for pipe in self.pipes:
+            pipe.send((function, args))
+        deadline = time.monotonic() + seconds
+        results = []
+        for pipe, rank in zip(self.pipes, self.job.processes, strict=True):
+            ready = wait([pipe, rank.sentinel], max(0, deadline - time.monotonic()))
+            assert ready, f"a hang\n{Path(self.log).read_text()[-5000:]}"
+            assert rank.is_alive() and pipe in ready, f"a rank has ended\n{Path(self.log).read_text()[-5000:]}"
+            result, caught = pipe.recv()
+            results.append(result)
+            for warning in caught:
+                warnings.warn_explicit(*warning)
+        return results
+
+    def close(self):
+        for rank in self.job.processes:
+            rank.kill()
+        for rank in self.job.processes:
+            rank.join()
+        os.unlink(self.log)
+
+
+def _surroundings():
+    return os.getcwd(), {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
 
 
 def on_ranks(ranks, function, *args, seconds=240):
-    """Every rank's result."""
-    with tempfile.NamedTemporaryFile("r") as output:
-        try:
-            codes, results = Job(function, *args, ranks=ranks, log=output.name).finish(seconds)
-        except TimeoutError:
-            codes = "a hang"
-        assert codes == [0] * ranks, f"{codes}\n{output.read()[-5000:]}"
-    return results
+    """Every rank's result. The ranks are new, so `function` may change what it likes."""
+    with contextlib.closing(_Ranks(ranks)) as job:
+        return job.call(function, args, seconds)
+
+
+def _all(many):
+    outcomes = []
+    for options in many:
+        print("scenario", options, file=sys.stderr, flush=True)
+        outcomes.append(scenario(**options))
+    return outcomes
 
 
 def launch(ranks, *many, ok=True):
-    """Rank 0's outcome of each scenario."""
-    outcomes = on_ranks(ranks, _all, many)[0]
+    """Rank 0's outcome of each scenario. The ranks stay for the module's next launch, if nothing has changed."""
+    job = _warm.pop(ranks, None)
+    if job and job.surroundings != _surroundings():
+        job.close()
+        job = None
+    job = job or _Ranks(ranks)
+    try:
+        outcomes = job.call(_all, (many,), 240)[0]
+    except BaseException:
+        job.close()
+        raise
+    _warm[ranks] = job
     for options, outcome in zip(many, outcomes, strict=True):
         assert not (ok and outcome.error and not options.get("stop_at")), (outcome.error, options)
     return outcomes
+
+
+def end_warm_ranks():
+    while _warm:
+        _warm.popitem()[1].close()
+
+
+def _as_main(path, argv, cwd, env):
+    os.chdir(cwd)
+    for name in _OF_A_JOB:
+        os.environ.pop(name, None)
+    os.environ.update({name: str(value) for name, value in env.items()})
+    sys.argv = [str(path), *map(str, argv)]
+    runpy.run_path(str(path), run_name="__main__")
+
+
+def script(path, *argv, log, cwd=ROOT, **env):
+    """The exit code of `python PATH ARGV`. Unlike with `process`, the libraries are imported already."""
+    (code,), _ = Job(_as_main, path, argv, cwd, env, log=log, join=False).finish(240)
+    return code
 
 
 def tensors(folder, pattern="*"):
@@ -206,7 +298,7 @@ def wait_for(condition, seconds=120):
 @contextlib.contextmanager
 def process(*command, log, cwd=ROOT, **env):
     """A command as a user would run it. Whatever is left of it is ended with the block."""
-    inherited = {k: v for k, v in os.environ.items() if k not in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT")}
+    inherited = {k: v for k, v in os.environ.items() if k not in _OF_A_JOB}
     paths = {"PATH": f"{BIN}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
     env = inherited | paths | {name: str(value) for name, value in env.items()}
     with open(log, "a") as output:
