@@ -7,13 +7,10 @@ from typing import Any
 
 from engine import files, log
 from engine.errors import UserError
+from engine.settings import dashed
 
 _LENGTH = ("epochs", "max_steps")
 _STARTS = ("init_from", "resume_from")
-
-
-def _dashed(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def mismatch(problem: str, remedy: str, is_allowed: bool) -> None:
@@ -66,5 +63,5 @@ class Identity:
         for name in _STARTS:  # they need not exist any more, but can't become others
             if self.settings.get(name) and os.path.abspath(self.settings[name]) != old.get(name):
                 changed.append(name)
-        lines = [f"{_dashed(name)} was {old.get(name)}, is {self.settings[name]}" for name in changed]
+        lines = [f"{dashed(name)} was {old.get(name)}, is {self.settings[name]}" for name in changed]
         return lines + self.changed_contents(manifest, self.fingerprints)

@@ -1,14 +1,11 @@
 """Shared flags, the command line, DeepSpeed's config and the memory plan."""
 
-from engine.config.data import Data, Reading
 from engine.config.defaults import choose_precision, resolve
-from engine.config.device import Device, Sharding
 from engine.config.identity import identify
 from engine.config.model import Lora, Model
-from engine.config.options import Options, OptionsT, Output, Training, run_path
-from engine.config.settings import (
+from engine.config.options import DTYPES, Data, Device, Options, OptionsT, Output, Reading, Sharding, Training, run_path
+from engine.settings import (
     BELOW_ONE,
-    DTYPES,
     JUDGES,
     NOT_NEGATIVE,
     POSITIVE,

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from engine import log, zero
 from engine.config.options import Options
-from engine.config.settings import dashed
 from engine.errors import UserError
+from engine.settings import dashed
 
 from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError
 from torch import nn

@@ -1,36 +1,40 @@
-"""A recipe's config, from its flags, a DeepSpeed file, and the saved settings of the run that it resumes."""
+"""A recipe's config, from its flags, the files that they name, and the saved settings of the run that it resumes."""
 
+import json
 import sys
 import typing
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import MISSING, fields, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from engine import distributed, schedule
+from engine import command_line, distributed, files, log, schedule
 from engine.checkpoint import folder, store, upgrade
+from engine.command_line import given
 from engine.config import ds_config
-from engine.config.command_line import given
 from engine.config.model import adapter_flags, refuse_beside_full
 from engine.config.options import Options, OptionsT, run_path
-from engine.config.settings import dashed
 from engine.errors import UserError
+from engine.settings import dashed
 
 import pydantic
+import yaml
 
 T = TypeVar("T")
-_PLANNABLE = ("zero", "micro_tokens", "grad_checkpoint", "compile")
-_OF_ONE_JOB = ("max_minutes",)
-_OF_ONE_RUN = ("out", "trust_remote_code", "allow_pickle", "allow_mismatch")  # consent is not handed on
+_PLANNABLE = ("zero", "micro_tokens", "grad_checkpoint", "compile")  # the memory plan chooses those left at None
+_PER_LAUNCH = ("max_minutes", "config")  # a resume does not inherit these
+_CONSENT = ("trust_remote_code", "allow_pickle", "allow_mismatch")  # a new run takes these from the command line only
+_RUN_RECORDS = ("run_id", "project", "total_steps", "trains", "chat_rules")  # in a config.json, but not flags
 
 
-def _without_rivals(weaker: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """A length or a warm-up that was chosen in one unit displaces a weaker source's in the other."""
-    rivals = {name for pair in schedule.WINS_OVER.items() if chosen.keys() & pair for name in pair}
-    return {name: value for name, value in weaker.items() if name not in rivals}
+def _without_overridden(weaker: Mapping[str, Any], stronger: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the length or warm-up of `weaker` where `stronger` sets it in either unit."""
+    overridden = {name for pair in schedule.WINS_OVER.items() if stronger.keys() & pair for name in pair}
+    return {name: value for name, value in weaker.items() if name not in overridden}
 
 
-def _as_declared(hint: Any, value: Any) -> Any:
+def _from_json(hint: Any, value: Any) -> Any:
     """JSON has no tuples and no paths."""
     try:
         return pydantic.TypeAdapter(hint).validate_python(value) if isinstance(value, str | list) else value
@@ -38,57 +42,113 @@ def _as_declared(hint: Any, value: Any) -> Any:
         return tuple(value) if isinstance(value, list) else value
 
 
-def _build(config: type[T], settings: Mapping[str, Any]) -> T:
-    for spec in fields(cast(Any, config)):
-        if spec.name not in settings and spec.default is MISSING and spec.default_factory is MISSING:
-            raise UserError(f"{dashed(spec.name)} must be given")
-    return config(**settings)
-
-
-def _over(config: type[OptionsT], saved: Mapping[str, Any], chosen: Mapping[str, Any], *dropped: str) -> OptionsT:
-    """What was chosen, and for the rest what was saved. What the memory plan chose then, it chooses again."""
+def _inherited(config: type, saved: Mapping[str, Any], dropped: Collection[str] = ()) -> dict[str, Any]:
+    """The saved settings that carry over. What the memory plan chose then, it chooses again."""
     hints = typing.get_type_hints(config)
-    names = {spec.name for spec in fields(config)} - {*dropped, *saved.get("planned", ())}
-    kept = {name: _as_declared(hints[name], value) for name, value in saved.items() if name in names}
-    cfg = _build(config, kept | dict(chosen))
+    names = {spec.name for spec in fields(config)} - {*_PER_LAUNCH, *dropped, *saved.get("planned", ())}
+    return {name: _from_json(hints[name], value) for name, value in saved.items() if name in names}
+
+
+def _inherited_by_new_run(config: type, saved: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str, Any]:
+    is_another_model = any(typed.get(name, saved.get(name)) != saved.get(name) for name in ("model", "revision"))
+    pins = ("commit", "revision") if is_another_model else ()
+    return _without_overridden(_inherited(config, saved, ("out", *_CONSENT, *pins)), typed)
+
+
+def merge_settings(config: type[OptionsT], saved: Mapping[str, Any], typed: Mapping[str, Any]) -> OptionsT:
+    """Command-line values override saved ones."""
+    cfg = command_line.build(config, {**saved, **typed})
     return replace(cfg, planned=tuple(name for name in _PLANNABLE if getattr(cfg, name) is None))
 
 
-def _with_the_adapters_own(config: type[Options], chosen: dict[str, Any]) -> dict[str, Any]:
+def _read_yaml(config: type, text: str) -> dict[str, Any]:
+    try:
+        entries = yaml.load(text, yaml.BaseLoader) or {}  # all text: YAML's own types make `no` False and `1e-4` text
+    except yaml.YAMLError as error:
+        raise UserError(" ".join(str(error).split())) from None
+    if not isinstance(entries, dict):
+        raise UserError("write a flag on each line, as in `lr: 1e-4`")
+    for key, value in entries.items():
+        if not all(isinstance(item, str) for item in (value if isinstance(value, list) else [value])):
+            raise UserError(f"{key} must be a value or a list of values")
+    settings = command_line.from_mapping(config, entries)
+    if "config" in settings:
+        raise UserError("it can't name another --config")
+    return settings
+
+
+def _read_config_file(config: type, path: str, typed: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings in a run's config.json or in a YAML file."""
+    text = files.read_text(path, "--config")
+    saved = None
+    with suppress(ValueError):
+        saved = json.loads(text)
+    try:
+        if isinstance(saved, dict) and "run_id" in saved:
+            unknown = saved.keys() - {spec.name for spec in fields(config)} - set(_RUN_RECORDS)
+            if unknown:
+                raise UserError(f"this recipe has no {dashed(min(unknown))}: is the run from another recipe?")
+            settings = _inherited_by_new_run(config, upgrade.settings(saved), typed)
+        else:
+            saved = _read_yaml(config, text)
+            settings = {name: value for name, value in saved.items() if name not in _CONSENT}
+    except UserError as error:
+        raise UserError(f"--config {path}: {error}") from None
+    for name in _CONSENT:
+        if saved.get(name) and name not in typed:
+            log.warn(f"{dashed(name)} is not taken from {path}: give it yourself if the run needs it")
+    return _without_overridden(settings, typed)
+
+
+def _with_adapter_settings(config: type[Options], settings: dict[str, Any]) -> dict[str, Any]:
+    """Add the LoRA settings of the adapter in `--init-from`."""
+    if not settings.get("init_from"):
+        return settings
     names = {spec.name for spec in fields(config)}
-    theirs = {name: value for name, value in adapter_flags(Path(chosen["init_from"])).items() if name in names}
-    for name, value in theirs.items():
-        if chosen.get(name, value) != value:
+    adapter = {name: value for name, value in adapter_flags(Path(settings["init_from"])).items() if name in names}
+    for name, value in adapter.items():
+        if settings.get(name, value) != value:
             raise UserError(f"--init-from keeps the adapter's own config: leave out {dashed(name)}")
-    return chosen | theirs
+    return settings | adapter
 
 
-def _from_a_checkpoint(config: type[OptionsT], checkpoint: str, chosen: Mapping[str, Any]) -> OptionsT:
-    stored = store.read_manifest(Path(checkpoint)).get("settings", {})
-    saved = _without_rivals(upgrade.for_a_new_run(stored), chosen)
-    if saved.get("init_from"):  # a run that took its adapter's config from elsewhere hands it on through its checkpoint
+def _with_ds_config(settings: dict[str, Any]) -> dict[str, Any]:
+    if not settings.get("ds_config"):
+        return settings
+    return _without_overridden(ds_config.read(settings["ds_config"]).settings, settings) | settings
+
+
+def _with_files(config: type[Options], typed: dict[str, Any]) -> dict[str, Any]:
+    """Add what `--ds-config`, `--init-from` and `--config` hold."""
+    settings = _with_adapter_settings(config, _with_ds_config(typed))
+    if not typed.get("config"):
+        return settings
+    from_file = _read_config_file(config, typed["config"], settings)
+    if "assumed" not in from_file:  # a run's config.json already has what the files that it names hold
+        from_file = _with_adapter_settings(config, _without_overridden(_with_ds_config(from_file), settings))
+    return from_file | settings
+
+
+def _from_checkpoint(config: type[OptionsT], checkpoint: str, settings: Mapping[str, Any]) -> OptionsT:
+    saved = upgrade.for_a_new_run(store.read_manifest(Path(checkpoint)).get("settings", {}))
+    if saved.get("init_from"):  # the checkpoint has the adapter's config, and the original may be gone
         saved["init_from"] = checkpoint
-    is_another_model = any(chosen.get(name, saved.get(name)) != saved.get(name) for name in ("model", "revision"))
-    pins = ("commit", "revision") if is_another_model else ()
-    return _over(config, saved, chosen, *_OF_ONE_JOB, *_OF_ONE_RUN, *pins)
+    return merge_settings(config, _inherited_by_new_run(config, saved, settings), settings)
 
 
-def _parse_training(config: type[OptionsT], typed: dict[str, Any]) -> OptionsT:
-    chosen = typed
-    if chosen.get("ds_config"):
-        chosen = _without_rivals(ds_config.read(chosen["ds_config"]).settings, chosen) | chosen
-    if chosen.get("init_from"):
-        chosen = _with_the_adapters_own(config, chosen)
-    cfg = _over(config, {}, chosen)
+def with_saved_settings(config: type[OptionsT], typed: dict[str, Any]) -> OptionsT:
+    """A training config. Strongest first: flags, `--ds-config`, `--config`, the saved run, the defaults."""
+    settings = _with_files(config, typed)
+    cfg = merge_settings(config, {}, settings)
     is_under_way = cfg.out and folder.saved_settings(Path(cfg.out))
     if cfg.resume_from and not is_under_way:
-        cfg = _from_a_checkpoint(config, cfg.resume_from, chosen)
+        cfg = _from_checkpoint(config, cfg.resume_from, settings)
     path = run_path(cfg)
     saved = folder.saved_settings(path)
     if saved:
-        lengths = {name: value for name, value in chosen.items() if name == "epochs"}  # it may lengthen a finished run
-        inherited = _without_rivals(saved, lengths) if saved.get("epochs") is None else saved
-        return _over(config, inherited, chosen | {"out": str(path)}, *_OF_ONE_JOB)
+        if "epochs" in settings and saved.get("epochs") is None:  # it may lengthen a finished run
+            saved.pop("max_steps", None)
+        return merge_settings(config, _inherited(config, saved), settings | {"out": str(path)})
     if cfg.ds_config:
         ds_config.refuse_other_training(cfg.ds_config)
     if cfg.full:
@@ -97,9 +157,11 @@ def _parse_training(config: type[OptionsT], typed: dict[str, Any]) -> OptionsT:
 
 
 def parse(config: type[T], argv: Sequence[str], description: str | None = None) -> T:
-    """Flags win over `--ds-config`, that over the saved run, and that over the defaults."""
+    """The config that a launch with these flags gets."""
     typed = given(config, argv, description)
-    return cast(T, _parse_training(config, typed)) if issubclass(config, Options) else _build(config, typed)
+    if issubclass(config, Options):
+        return cast(T, with_saved_settings(config, typed))
+    return command_line.build(config, typed)
 
 
 def on_every_rank(config: type[T], argv: Sequence[str]) -> T:
@@ -109,7 +171,6 @@ def on_every_rank(config: type[T], argv: Sequence[str]) -> T:
 
 def run(main: Callable[[T], Any], config: type[T]) -> None:
     """A recipe's entry point: read the flags, call `main` on every rank, and end cleanly."""
-    if {"-h", "--help"} & set(sys.argv):
-        given(config, ["--help"], main.__globals__.get("__doc__"))
+    command_line.show_help_if_asked(config, sys.argv[1:], main.__globals__.get("__doc__"))
     with distributed.guard():
         main(on_every_rank(config, sys.argv[1:]))

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 from engine import files
 from engine.checkpoint import Identity
 from engine.config.options import Options, run_path
-from engine.config.settings import JUDGES
 from engine.errors import UserError
 from engine.schedule import Plan
+from engine.settings import JUDGES
 
 
 class Fingerprinted(Protocol):

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from engine.config.options import Options
-from engine.config.settings import DTYPES
+from engine.config.options import DTYPES, Options
 
 Stage = Literal[0, 1, 2, 3]
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from engine.config.settings import POSITIVE, Settings, dashed, flag
 from engine.errors import UserError
+from engine.settings import POSITIVE, Settings, dashed, flag
 
 import peft
 

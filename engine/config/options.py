@@ -1,4 +1,4 @@
-"""The flags of training and of the run folder, and `Options`, which joins all that every training recipe has."""
+"""The flags for data, hardware, training and the run folder, and `Options`, which every training recipe extends."""
 
 import re
 from dataclasses import dataclass
@@ -6,10 +6,68 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from engine import schedule
-from engine.config.data import Data, Reading
-from engine.config.device import Device, Sharding
 from engine.config.model import Model
-from engine.config.settings import BELOW_ONE, JUDGES, NOT_NEGATIVE, POSITIVE, SEED, SHARE, Settings, flag
+from engine.data import doubts
+from engine.errors import UserError
+from engine.settings import BELOW_ONE, JUDGES, NOT_NEGATIVE, POSITIVE, SEED, SHARE, Settings, flag
+
+import torch
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading(Settings):
+    """How data files are read."""
+
+    # These may change on a resume, since the data's fingerprint catches any change in what they produce.
+    columns: tuple[str, ...] = flag((), "Other field names, as OURS=YOURS (a name, or a number from 1).", free=True)
+    ignore_fields: tuple[str, ...] = flag((), "Fields of a row or a message to read past.", free=True)
+    accept: tuple[doubts.Kind, ...] = flag((), "Doubts about the data that are no reason to stop.", free=True)
+    skip_bad_rows: bool = flag(False, "Count, list and leave out bad rows instead of stopping.", free=True)
+    encoding: str = flag("utf-8", "Of text files that have no byte-order mark, such as cp1252.", free=True)
+    raw_values: bool = flag(False, "Keep class numbers, -1, labels' case and Parquet's nulls as stored.", free=True)
+    datasets_folders: bool = flag(
+        False, "The datasets library chooses and reads a folder's files.", free=True, hidden=True
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            "a".encode(self.encoding)
+        except LookupError:
+            raise UserError(f"--encoding {self.encoding} is unknown: give a name such as cp1252 or gbk") from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data(Settings):
+    """The data of a training run."""
+
+    train: tuple[str, ...] = flag((), "Training data. Without it, a small embedded set.", path=True)
+    dev: tuple[str, ...] = flag((), "Dev sets, each as [NAME=]PATH.", path=True)
+    dry_run: bool = flag(False, "Check the data and show one rendered input, without training.", free=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device(Settings):
+    """How one rank computes, in training and in scoring."""
+
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", "auto: bf16 on a GPU that has it.")
+    micro_tokens: int | None = flag(None, "Token budget of a forward call. None: by memory.", POSITIVE, free=True)
+    threads: int | None = flag(None, "CPU threads a rank. None: an equal share of the cores.", POSITIVE, free=True)
+    fast: bool = flag(True, "Take the fast paths: no padding, shared prefixes, fused LoRA.", free=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sharding(Settings):
+    """How training is laid out over the ranks and their memory."""
+
+    zero: Literal[0, 1, 2, 3] | None = flag(None, "ZeRO stage. None: the lowest of 1 to 3 that fits.", free=True)
+    offload: bool = flag(False, "Keep the optimizer, and at stage 3 the weights, in host memory.", free=True)
+    grad_checkpoint: bool | None = flag(None, "Recompute activations. None: where memory is short.", free=True)
+    compile: bool | None = flag(None, "torch.compile each layer. None: on a GPU, if the run repays it.", free=True)
+    deterministic: bool = flag(False, "Use deterministic CUDA kernels, for bit-identical runs.", free=True)
+    ds_config: str | None = flag(None, "A DeepSpeed JSON file; flags win over it.", path=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +100,7 @@ class Output(Settings):
     """The run folder: when it is written to, and where it starts from."""
 
     out: str | None = flag(None, "The run folder; a run there is resumed. None: named under runs/.", free=True)
+    config: str | None = flag(None, "A run's config.json, or a YAML file of flags. Flags override it.", free=True)
     prefix: str = flag("", "Starts the project's name.", free=True)
     suffix: str = flag("", "Ends the experiment's name.", free=True)
     eval_every: int | None = flag(None, "Steps between evaluations. None: each epoch.", POSITIVE, free=True)

@@ -4,9 +4,13 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 from benchmarks.ranks import Job
-from engine import cli
+from engine import cli, command_line
+from engine.checkpoint import folder
+from engine.cli import commands
 from engine.config import flags, run_path
 from engine.config.ds_config import deepspeed_config
 from engine.errors import UserError, require
@@ -85,6 +89,82 @@ def test_switches_lists_and_the_launchers_own_flag():
     cfg = parse("--local_rank=1 --grad-checkpoint --train a b --no-fast --max_steps 3")
     assert (cfg.grad_checkpoint, cfg.train, cfg.fast, cfg.max_steps) == (True, ("a", "b"), False, 3)
     assert parse("--no-grad-checkpoint").grad_checkpoint is False and parse("").grad_checkpoint is None
+
+
+def test_a_value_may_be_dash_h():
+    assert parse("--instruction -h").instruction == "-h"
+    for line in ("-h", "--full -h", "--lr 1 -h", "--lr=1 -h"):
+        with pytest.raises(SystemExit, match="0"):
+            parse(line)
+
+
+@pytest.mark.parametrize("line", ["ckpt --out o --onnx", "--out o ckpt --onnx", "--out=o --onnx ckpt"])
+def test_a_commands_positional_may_stand_anywhere(line):
+    assert command_line.given(commands.Export, line.split()) == {
+        "checkpoint": Path("ckpt"),
+        "out": Path("o"),
+        "onnx": True,
+    }
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train", "there is no command train"),
+        ("copy lora", "choose from lora_dpo"),
+        ("inspect", "PATH must be given"),
+        ("inspect a b", "PATH is a value of the form PATH, unlike: a b"),
+        ("export ckpt", "--out must be given"),
+        ("export ckpt --out o --precison bf16", "did you mean --precision?"),
+        ("predict ckpt --data a --out o --task talk", "--task takes"),
+    ],
+)
+def test_a_bad_command_is_one_line(line, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(line.split())
+    (said,) = capsys.readouterr().err.splitlines()
+    assert message in said
+
+
+def test_a_yaml_file_holds_flags_and_the_command_line_overrides_it(tmp_path, capsys):
+    lines = ["lr: 1e-4", "max-steps: 7", "train: a.jsonl", "betas: [0.8, 0.9]", "fast: false", "zero: 3", "suffix: no"]
+    (tmp_path / "a.yaml").write_text("\n".join([*lines, "stall_minutes: null", "allow_pickle: true"]))
+    typed = "--lr 1e-4 --train a.jsonl --betas 0.8 0.9 --no-fast --zero 3 --suffix no --stall-minutes None"
+    assert replace(parse("--config a.yaml"), config=None) == parse(f"{typed} --max-steps 7")
+    assert "--allow-pickle is not taken from a.yaml" in capsys.readouterr().out
+    cfg = parse("--lr 0.5 --config a.yaml --epochs 2")
+    assert (cfg.lr, cfg.epochs, cfg.max_steps) == (0.5, 2, None)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("learning_rate: 1", "--config a.yaml: unknown flag --learning-rate: here that is --lr"),
+        ("run_id: abc", "unknown flag --run-id"),
+        ("lr: fast", "--lr takes"),
+        ("lr: {a: 1}", "lr must be a value or a list"),
+        ("lr: [", "--config a.yaml: while parsing"),
+        ("- lr", "write a flag on each line"),
+        ("config: a.yaml", "another --config"),
+        ('{"run_id": "abc", "beta": 0.1}', "this recipe has no --beta"),
+    ],
+)
+def test_a_bad_config_file_is_refused(text, message, tmp_path):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        parse("--config a.yaml")
+
+
+def test_a_runs_config_repeats_it_in_a_new_folder(model, rows, tmp_path):
+    options = {"model": model("bert"), "train": rows[0], "dev": rows[1], "batch_size": 4, "seed": 3, "lora_rank": 2}
+    repeat = {"config": tmp_path / "first/config.json", "out": tmp_path / "second"}
+    first, _, second = rig.launch(
+        1, options | {"allow_pickle": True, "out": tmp_path / "first"}, repeat | {"stop_at": 1}, repeat
+    )
+    assert "resuming at step 1" in second.output
+    rig.assert_same_run(second.out, first.out)
+    before, after = (folder.read_config(outcome.out) for outcome in (first, second))
+    assert {name for name in before if before[name] != after[name]} == {"run_id", "out", "config", "allow_pickle"}
 
 
 def test_runs_are_named_from_their_settings():

@@ -1,4 +1,7 @@
-"""What a flag is: a dataclass field with its help, its rule, and whether a resumed run may change it."""
+"""What a flag is: a dataclass field with its help, its rule, and whether a resumed run may change it.
+
+It imports no torch, so that the `zeroloop` command starts at once.
+"""
 
 import math
 from collections.abc import Callable
@@ -6,8 +9,6 @@ from dataclasses import Field, dataclass, field, fields
 from typing import Any
 
 from engine.errors import UserError
-
-import torch
 
 Rule = tuple[Callable[[Any], bool], str]  # a test of a value, and what the value must be
 POSITIVE: Rule = (lambda x: 0 < x < math.inf, "above 0")
@@ -18,7 +19,6 @@ SEED: Rule = (lambda x: 0 <= x < 1 << 63, "0 or more, and below 2^63")
 # As `free=JUDGES`: the flag may change on a resume, but evaluations from before and after can't be compared. Which
 # flags have it is part of a stored run's format, as a further one would make `best` start anew.
 JUDGES = "judges"
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def flag(
@@ -29,14 +29,16 @@ def flag(
     free: bool | str = False,
     path: bool = False,
     hidden: bool = False,
+    positional: bool = False,
 ) -> Any:
     """A setting with its help text. A `free` one may change when a run is resumed.
 
     So may a `path`: it is saved as an absolute one, and a fingerprint watches over what it holds. A `hidden` one is
-    saved with the run, and is not for the command line.
+    saved with the run, and is not for the command line. A `positional` one is typed without its name. With
+    `dataclasses.MISSING` as the default, a setting must be given.
     """
-    metadata: dict[str, object] = {"help": help, "rule": rule, "free": free or path, "path": path, "hidden": hidden}
-    return field(default=default, metadata=metadata)
+    kinds = {"free": free or path, "path": path, "hidden": hidden, "positional": positional}
+    return field(default=default, metadata={"help": help, "rule": rule, **kinds})
 
 
 def dashed(name: str) -> str:
@@ -60,10 +62,10 @@ class Settings:
         for spec in fields(self):
             value = getattr(self, spec.name)
             if spec.metadata.get("rule") and value is not None:
-                holds, wanted = spec.metadata["rule"]
-                if not holds(value):
+                is_valid, wanted = spec.metadata["rule"]
+                if not is_valid(value):
                     raise UserError(f"{dashed(spec.name)} must be {wanted}, not {value}")
 
     def resolved(self) -> dict[str, Any]:
-        """What flags that were left out stand for, so that a run is saved with its values and not with None."""
+        """The effective values of flags left at None, so that a run is saved with those values."""
         return {}
