@@ -139,7 +139,9 @@ def _convert(config: type, words: Mapping[str, list[str]]) -> dict[str, Any]:
     """The value of each field in `words`, which holds its flag and the words after that."""
     hints = typing.get_type_hints(config)
     specs = _visible_fields(config)
-    argv = [word for own in words.values() for word in own]
+    argv = []
+    for own in words.values():  # joined by `=`, a single value may start with a dash
+        argv += ["=".join(own)] if len(own) == 2 and "=" not in own[0] else own
     try:
         subset = _dataclass_of([specs[name] for name in words], hints)
         parsed: object = tyro.cli(subset, args=argv, console_outputs=False, add_help=False)
@@ -147,11 +149,11 @@ def _convert(config: type, words: Mapping[str, list[str]]) -> dict[str, Any]:
         if len(words) > 1:  # tyro does not tell which flag it refused
             for name, own in words.items():
                 _convert(config, {name: own})
-        name = next(iter(words))
+        name, own = next(iter(words.items()))
         wanted = "no value" if hints[name] is bool else f"a value of the form {_form(hints[name])}"
         if name in _positionals(config):
-            raise UserError(f"{name.upper()} is {wanted}, unlike: {' '.join(argv[1:])}") from None
-        raise UserError(f"{dashed(name)} takes {wanted}, unlike in: {' '.join(argv)}") from None
+            raise UserError(f"{name.upper()} is {wanted}, unlike: {' '.join(own[1:])}") from None
+        raise UserError(f"{dashed(name)} takes {wanted}, unlike in: {' '.join(own)}") from None
     return {name: getattr(parsed, name) for name in words}
 
 

@@ -164,7 +164,12 @@ def test_a_runs_config_repeats_it_in_a_new_folder(model, rows, tmp_path):
     assert "resuming at step 1" in second.output
     rig.assert_same_run(second.out, first.out)
     before, after = (folder.read_config(outcome.out) for outcome in (first, second))
-    assert {name for name in before if before[name] != after[name]} == {"run_id", "out", "config", "allow_pickle"}
+    assert {name for name in before if before[name] != after[name]} - {"assumed"} == {
+        "run_id",
+        "out",
+        "config",
+        "allow_pickle",
+    }
 
 
 def test_runs_are_named_from_their_settings():

@@ -13,7 +13,6 @@ import sys
 import tempfile
 import time
 import warnings
-from multiprocessing.connection import wait
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -132,6 +131,8 @@ def _serve(pipes):
     """A rank's loop: call each function that arrives, and send back its result and the deprecations that it met."""
     world = distributed.current()
     pipe = pipes[world.rank]
+    for other in set(pipes) - {pipe}:  # so that a rank's pipe closes when that rank ends
+        other.close()
     gc.set_threshold(GC_THRESHOLD)
     while True:
         try:
@@ -168,11 +169,13 @@ class _Ranks:
             pipe.send((function, args))
         deadline = time.monotonic() + seconds
         results = []
-        for pipe, rank in zip(self.pipes, self.job.processes, strict=True):
-            ready = wait([pipe, rank.sentinel], max(0, deadline - time.monotonic()))
+        for pipe in self.pipes:
+            ready = pipe.poll(max(0, deadline - time.monotonic()))
             assert ready, f"a hang\n{Path(self.log).read_text()[-5000:]}"
-            assert rank.is_alive() and pipe in ready, f"a rank has ended\n{Path(self.log).read_text()[-5000:]}"
-            result, caught = pipe.recv()
+            try:
+                result, caught = pipe.recv()
+            except (EOFError, ConnectionError):
+                raise AssertionError(f"a rank has ended\n{Path(self.log).read_text()[-5000:]}") from None
             results.append(result)
             for warning in caught:
                 warnings.warn_explicit(*warning)
