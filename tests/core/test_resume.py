@@ -241,6 +241,7 @@ def hashed_files():
 def test_a_resume_hashes_each_file_once_and_plans_its_memory_again(base, rows):
     base |= {"dev": rows[1], "keep": 0}
     rig.launch(1, base | {"stop_at": 2, "zero": 2})
-    assert flags.parse(lora_rerank.Config, ["--out", str(base["out"])]).planned == ("micro_tokens", "grad_checkpoint")
+    planned = flags.parse(lora_rerank.Config, ["--out", str(base["out"])]).planned
+    assert planned == ("micro_tokens", "grad_checkpoint", "compile")
     (resumed,) = rig.launch(1, base | {"patches": hashed_files})
     assert "ZeRO-2" in resumed.output and len(resumed.seen) == len(set(resumed.seen)) >= 6
