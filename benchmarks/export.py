@@ -13,7 +13,7 @@ from pathlib import Path
 
 from engine import distributed
 from engine.models import export, on_disk
-from engine.sft.export import language_model
+from engine.sft.export import job
 
 import peft
 import psutil
@@ -59,7 +59,7 @@ def measure(folder: Path, way: str) -> None:
 
     threading.Thread(target=watch, daemon=True).start()
     checkpoint = folder / "adapter"
-    export.export(lambda: language_model(str(checkpoint)), checkpoint, folder / way, "bf16")
+    export.export(lambda: job(checkpoint), checkpoint, folder / way, "bf16")
     done.set()
     size = (folder / "base/model.safetensors").stat().st_size
     print(f"{way}: {(max(samples) - samples[0]) // MEGABYTE} MB at the peak, for a model of {size // MEGABYTE} MB")

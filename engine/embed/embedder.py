@@ -2,13 +2,13 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, get_args
 
 from engine import distributed, models
 from engine.checkpoint.identity import mismatch
-from engine.config import Device, Model, Options, Settings, choose_precision
+from engine.config import Settings
 from engine.embed import layout
 from engine.embed.inputs import TextEncoder
 from engine.embed.model import Vectorizer, load_base
@@ -16,62 +16,56 @@ from engine.embed.options import Prompts
 from engine.embed.retrieval import Content, Hits, Index, Vectors
 from engine.embed.spec import Kind
 from engine.errors import UserError
-from engine.models import adapters, lora
-from engine.models.export import check_checkpoint
 from engine.packing import Packer
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Config(Prompts, Options):
-    """The settings of training that loading looks at."""
+class _Config(Prompts, models.Inference):
+    """The settings that an `Embedder` takes."""
 
 
 class Embedder:
     """Turns queries and documents into vectors. Threads may share one: their calls take turns.
 
-    `base` is where an adapter's base model is now, if it has moved. `settings` are flags of lora_embed.py, such as
-    `precision`, `max_length` or `query_prompt`. With a `world` of several ranks, every method is collective.
+    `base` is where an adapter's base model is now, if it has moved. `settings` are lora_embed.py's flags for the model,
+    the device and the prompts, such as `precision` or `max_length`. On several ranks, every method is collective.
     """
 
     def __init__(
-        self, model: str | Path, world: distributed.World | None = None, base: str | None = None, **settings: Any
+        self,
+        model: str | Path,
+        world: distributed.World | None = None,
+        base: str | None = None,
+        for_export: bool = False,
+        **settings: Any,
     ) -> None:
-        self.world = world or distributed.alone("cuda" if torch.cuda.is_available() else "cpu")
+        saved = models.open_checkpoint(model, _Config, world, base, **settings)
+        cfg = saved.cfg
+        self.world = saved.world
+        self.source = saved.source
         self._turn = threading.Lock()
-        device = self.world.device
 
-        base_model, adapter = adapters.base_and_adapter(model, base)
-        given = {name: value for name, value in settings.items() if value is not None}
-        cfg = _Config(model=base_model, **(adapters.base_settings(model, base) | given))
-        cfg = replace(cfg, precision=choose_precision(cfg.precision, device), full=adapter is None)
-        self.source = models.fetch(cfg, self.world)
-        check_checkpoint(Path(model), self.source, cfg, base)
-
-        saved = layout.saved_with(Path(model), self.source) if adapter else None
-        self.spec = layout.choose(self.source, saved, cfg.max_length, cfg)
-        if not saved and not layout.describes_embedder(self.source.folder):
+        own_spec = layout.saved_with(saved.folder, self.source) if saved.adapter else None
+        self.spec = layout.choose(self.source, own_spec, cfg.max_length, cfg)
+        if not own_spec and not layout.describes_embedder(self.source.folder):
             problem = f"nothing says that {model} was trained to embed, so its pooling is a guess"
             mismatch(problem, "name an embedder, or save this one with sentence-transformers", cfg.allow_mismatch)
         self.width = self.spec.width
-        self.encoder = TextEncoder(self.source, self.spec, Packer(self.source.config, cfg.fast, device, self.world))
-        adapted = lora.attach(self._load_base(cfg), cfg, adapter).requires_grad_(False)
-        torch.nn.Module.to(adapted, device)  # transformers' own `to` refuses some quantised models
+        packer = Packer(self.source.config, cfg.fast, self.world.device, self.world)
+        self.encoder = TextEncoder(self.source, self.spec, packer)
+        adapted = saved.load(lambda source: load_base(source, self.spec, cfg), for_export)
         self.vectorizer = Vectorizer(adapted, self.encoder).eval()
-        budget = cfg.micro_tokens or (32768 if device.type == "cuda" else 2048)
-        self.vectors = Vectors(self.vectorizer, budget, self.world)
-
-    def _load_base(self, cfg: Options) -> PreTrainedModel:
-        return load_base(self.source, self.spec, cfg)
+        self.vectors = Vectors(self.vectorizer, saved.token_budget(), self.world)
 
     @classmethod
     def from_flags(cls, model: str, cfg: Settings, world: distributed.World, base: str | None = None) -> "Embedder":
         """With those flags of the groups `Prompts`, `Device` and `Model` that a recipe's `cfg` has."""
-        names = {field.name for group in (Prompts, Device, Model) for field in fields(group)} - {"model"}
-        return cls(model, world, base, **{name: getattr(cfg, name, None) for name in names})
+        names = {field.name for field in fields(_Config)} - {"model"}
+        settings: dict[str, Any] = {name: getattr(cfg, name, None) for name in names}
+        return cls(model, world, base, **settings)
 
     def encode(self, texts: Sequence[Content], kind: Kind = "document") -> np.ndarray:
         """[texts, width] in fp32. `kind` chooses the prompt."""

@@ -1,26 +1,24 @@
 """An embedder's part of `zeroloop export`: the files with which sentence-transformers loads it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from engine import distributed, models
-from engine.config import Model, Options
+from engine.config import Model
 from engine.embed import layout
+from engine.embed.data import query_of
 from engine.embed.embedder import Embedder
 from engine.embed.inputs import Text
-from engine.embed.model import auto_class, load_base, load_head
 from engine.embed.spec import Spec
-from engine.models import card, on_disk
-from engine.models.export import Job
-from engine.retrieval import pooled
+from engine.models import card, export
+from engine.retrieval import pooled, probe
+from engine.retrieval.groups import Group
 
 import torch
 import transformers
 from torch import Tensor
 from transformers import PreTrainedModel
-
-_QUERIES = ("how do bees make honey", "what is the capital of France?")
-_DOCUMENTS = ("Bees turn nectar into honey.", "Paris is the capital of France", "def add(a, b):\n    return a + b")
 
 
 def is_embedder(model: str | Path, world: distributed.World | None = None, **loading: Any) -> bool:
@@ -34,21 +32,43 @@ def is_embedder(model: str | Path, world: distributed.World | None = None, **loa
     return layout.describes_embedder(source.folder)
 
 
-class _MayBeLarge(Embedder):
-    """Its weights stay on disk where they would not fit in memory."""
+class _Probe(probe.RetrievalProbe):
+    """A sequence for each query, and then one for each distinct document."""
 
-    def _load_base(self, cfg: Options) -> PreTrainedModel:
-        with on_disk.in_fp32(self.source, cfg.quantize) as readable:
-            return load_base(readable, self.spec, cfg)
+    def __init__(self, ours: Embedder, groups: Sequence[Group], trust_remote_code: bool) -> None:
+        self.spec = ours.spec
+        self.groups = groups
+        documents = list(dict.fromkeys(doc.text for group in groups for doc in group.docs))
+        self.places = {text: at for at, text in enumerate(documents, len(groups))}
+        texts = [*map(query_of, groups), *(Text(text, "document") for text in documents)]
+        self.sequences = list(map(ours.encoder.tokens, texts))
+        self.rows = torch.cat([ours.vectors.of(groups, "query"), ours.vectors.of(documents, "document")])
+        self.auto_class = pooled.auto_class(ours.source)
+        self.head = ours.spec.head
+        self.trust_remote_code = trust_remote_code
+
+    def row(self, output: Tensor) -> Tensor:
+        return output[: self.spec.width]
+
+    def scores(self, rows: Tensor) -> list[Tensor]:
+        scores = []
+        for at, group in enumerate(self.groups):
+            documents = rows[[self.places[doc.text] for doc in group.docs]]
+            scores.append(self.spec.scores(rows[at, None], documents)[0])
+        return scores
+
+    def compared(self, rows: Tensor) -> Sequence[Tensor]:
+        """The vectors themselves, scaled: the tolerance is for outputs of about 1, and a unit vector's are far less."""
+        return list(rows / self.rows.abs().max())
 
 
-def embedder(checkpoint: str, **settings: Any) -> Job:
-    """The export of an embedder. `settings` are those of `Embedder`."""
-    ours = _MayBeLarge(checkpoint, distributed.alone("cpu"), precision="fp32", fast=False, **settings)
+def job(checkpoint: str | Path, for_onnx: Sequence[Group] = (), **settings: Any) -> export.Job:
+    """The export of an embedder.
+
+    `for_onnx` has the candidates to check it on, if it is to have ONNX graphs. `settings` are those of `Embedder`.
+    """
+    ours = Embedder(checkpoint, distributed.alone("cpu"), for_export=True, **export.EXACT, **settings)
     trust_remote_code = bool(settings.get("trust_remote_code"))
-    texts = [Text(text, "query") for text in _QUERIES] + [Text(text, "document") for text in _DOCUMENTS]
-    expected = torch.cat([ours.vectors.of(_QUERIES, "query"), ours.vectors.of(_DOCUMENTS, "document")])
-    size = expected.abs().max()  # the check takes outputs to be about 1 or more, and a unit vector's are far less
 
     def finish(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
@@ -63,18 +83,8 @@ def embedder(checkpoint: str, **settings: Any) -> Job:
         layout.write(folder, ours.spec, head)
         return model
 
-    def outputs(folder: Path) -> Tensor:
-        stock = models.pretrained(auto_class(ours.source), folder, trust_remote_code=trust_remote_code)
-        head = load_head(folder, ours.spec)
-        vectors = []
-        for tokens in map(ours.encoder.tokens, texts):
-            types = {} if tokens.types is None else {"token_type_ids": torch.tensor(tokens.types)[None]}
-            states = stock(input_ids=torch.tensor(tokens.ids)[None], **types).last_hidden_state
-            read = torch.tensor(tokens.read)
-            vectors.append(head(states[0, read], pooled.Stretches(torch.tensor([len(read)]), read)))
-        return torch.cat(vectors)[:, : ours.width] / size
-
-    return Job(ours.source, ours.vectorizer.model, expected / size, outputs, _usage(ours.spec), finish)
+    checked = _Probe(ours, for_onnx or probe.samples(), trust_remote_code)
+    return export.Job(ours.source, ours.vectorizer.model, checked, _usage(ours.spec), finish)
 
 
 def _usage(spec: Spec) -> str:

@@ -11,8 +11,7 @@ from engine.embed.spec import Kind, Spec
 from engine.errors import UserError
 from engine.models import Source
 from engine.packing import Packer, Tokens
-from engine.rerank import roles
-from engine.retrieval import pooled
+from engine.retrieval import pooled, sbert
 
 import numpy as np
 
@@ -123,7 +122,7 @@ class TextEncoder:
         return self._rendered(prompt, text, kind) if self.spec.chat else prompt + text, True
 
     def _rendered(self, prompt: str, text: str, kind: Kind) -> str:
-        chat = roles.Chat(self.source, self.spec.chat == "structured", {"task": kind, **self.spec.chat_options})
+        chat = sbert.ChatTemplate(self.source, self.spec.chat == "structured", {"task": kind, **self.spec.chat_options})
         rendered = chat.render({"system": prompt, "user": text} if prompt else {"user": text})
         if not rendered:
             what = "a prompt, which is its system message" if prompt else "a user's message"

@@ -1,13 +1,12 @@
 """How a text becomes a vector, and two vectors a score: the settings that are saved with the weights."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from engine import files
 from engine.errors import UserError
-from engine.rerank.spec import FILE, read_json
+from engine.models.spec_file import SavedSpec
 from engine.retrieval import pooled
 
 import torch
@@ -19,8 +18,10 @@ SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
 
 
 @dataclass(frozen=True)
-class Spec:
+class Spec(SavedSpec):
     """All that decides the token ids and what is made of the states. Training, evaluation and export share it."""
+
+    task = "embed"
 
     head: tuple[dict[str, Any], ...]  # the pooling and the layers around it, as `pooled.Head` takes them
     width: int  # of a vector: so many of the head's outputs are kept
@@ -77,33 +78,13 @@ class Spec:
 
     def summary(self) -> str:
         """One line for the screen."""
-        pooling = " + ".join(modes(self.head)) + " pooling"
+        pooling = " + ".join(pooled.modes(self.head)) + " pooling"
         layers = [pooling if one["type"] == "Pooling" else one["type"] for one in self.head]
         prompts = f"prompts {self.query_prompt!r} and {self.document_prompt!r}"
         return ", ".join([*layers, self.similarity, prompts + (" in the chat template" if self.chat else "")])
 
-    @property
-    def fingerprint(self) -> str:
-        """Stored runs hold this, so a field that is not set must leave it as it is."""
-        return files.digest({name: value for name, value in vars(self).items() if value})[:16]
-
-    def save(self, folder: Path) -> None:
-        """Write it beside the weights in `folder`."""
-        (folder / FILE).write_text(files.to_json({"task": "embed", **asdict(self)}))
-
-
-def modes(head: Sequence[pooled.Layer]) -> list[str]:
-    """The ways in which a head pools, in the order of their outputs."""
-    named = pooled.pooling(head)["pooling_mode"]
-    return [named] if isinstance(named, str) else list(named)
-
 
 def saved_spec(folder: Path | None) -> Spec | None:
     """The one that was saved in `folder`, if any was."""
-    saved = read_json(folder / FILE) if folder else {}
-    if saved.pop("task", None) != "embed":
-        return None
-    unknown = sorted(saved.keys() - {spec.name for spec in fields(Spec)})
-    if unknown:
-        raise UserError(f"{folder} sets {', '.join(unknown)}, which this release does not know: upgrade zeroloop")
-    return Spec(**saved | {"head": tuple(saved["head"])})
+    saved = Spec.saved_fields(folder)
+    return Spec(**saved) if saved else None

@@ -23,7 +23,7 @@ class Adapter(NamedTuple):
     tensors: dict[str, Tensor]
 
 
-def _manifest(folder: Path) -> dict[str, Any]:
+def manifest(folder: Path) -> dict[str, Any]:
     """That of a checkpoint of ours, and {} for any other folder."""
     return store.read_manifest(folder) if (folder / store.MANIFEST).exists() else {}
 
@@ -96,7 +96,7 @@ def base_settings(checkpoint: str | Path, base: str | None = None) -> dict[str, 
     if not (folder / _CONFIG).is_file():
         return {}
     config = read_peft_config(folder)
-    settings = {"quantize": _manifest(folder).get("settings", {}).get("quantize")}
+    settings = {"quantize": manifest(folder).get("settings", {}).get("quantize")}
     if not base and not Path(config.base_model_name_or_path or "").is_dir():
         settings["revision"] = config.revision
     return {name: value for name, value in settings.items() if value}
@@ -107,7 +107,7 @@ def base_change(checkpoint: str | Path, source: Source) -> str | None:
     folder = Path(checkpoint)
     if not (folder / store.ADAPTER).exists():
         return None
-    trained_on = _manifest(folder).get("fingerprints", {}).get("base model")
+    trained_on = manifest(folder).get("fingerprints", {}).get("base model")
     if trained_on in (None, source.fingerprint):
         return None
     return f"{source.name} differs from the base model that {checkpoint} was trained on"

@@ -26,6 +26,12 @@ def block(text: str, language: str = "text") -> str:
     return f"{fence}{language}\n{text}\n{fence}"
 
 
+def listing(names: Sequence[str]) -> str:
+    """The first few of `names`, as code."""
+    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+    return ", ".join(map(code, names[:4])) + more
+
+
 def card(base: str, steps: int | None, metrics: Mapping[str, float], paragraphs: Sequence[str]) -> str:
     """The text of README.md. `paragraphs` are Markdown already."""
     is_on_the_hub = not Path(base).is_absolute()

@@ -3,12 +3,11 @@
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from engine import files, log, models
 from engine.checkpoint import store
-from engine.checkpoint.identity import mismatch
-from engine.config import DTYPES, Model
+from engine.config import DTYPES
 from engine.errors import UserError
 from engine.models import adapters, card, lora, on_disk
 
@@ -23,20 +22,30 @@ TOLERANCE = 1e-3
 _ROUNDED_TOLERANCE = 0.1  # where either of the two computes with fewer bits than fp32
 
 
-def _as_it_is(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
-    return model
+# The settings with which a checkpoint is opened for export: plain layers, in full precision.
+EXACT: dict[str, Any] = {"precision": "fp32", "fast": False}
+
+
+class Probe(Protocol):
+    """A few inputs on which an export must agree with its checkpoint. Outputs are one vector for each input."""
+
+    @property
+    def expected(self) -> Sequence[Tensor]:
+        """The checkpoint's outputs."""
+
+    def outputs(self, folder: Path) -> Sequence[Tensor]:
+        """Those of the model in `folder`, as stock transformers loads it."""
 
 
 class Job(NamedTuple):
-    """What a task has to say about its export."""
+    """What a task supplies for its export."""
 
     source: models.Source
     model: nn.Module  # as trained: an adapter is not yet merged
-    expected: Tensor  # [cases, candidates]: the checkpoint's outputs on a few inputs
-    outputs: Callable[[Path], Tensor]  # the same, from a folder and stock transformers
+    probe: Probe
     usage: str  # for the model card, in Markdown
     # Given the merged model and the folder, writes more files, and returns the model to save.
-    finish: Callable[[PreTrainedModel, Path], PreTrainedModel] = _as_it_is
+    finish: Callable[[PreTrainedModel, Path], PreTrainedModel]
 
 
 def merge(model: nn.Module) -> PreTrainedModel:
@@ -71,18 +80,12 @@ def _is_wrapped(layer: nn.Module) -> bool:
     return hasattr(layer, "base_layer") or hasattr(layer, "original_module")
 
 
-def is_causal_lm(source: models.Source) -> bool:
-    """Whether its weights are those of a decoder with an output head."""
-    is_classifier = "Classif" in str(source.config.architectures)
-    return source.is_decoder and not source.config.is_encoder_decoder and not is_classifier
-
-
 def export(
     make_job: Callable[[], Job],
     checkpoint: Path,
     out: Path,
     precision: str = "fp32",
-    additions: Sequence[Callable[[Path], str]] = (),
+    additions: Sequence[Callable[[Path, Job], str]] = (),
 ) -> None:
     """Write the merged model to the new or empty folder `out`, whole or not at all.
 
@@ -97,9 +100,9 @@ def export(
         beside = store.trained_beside(checkpoint)
         if beside:
             _carry(beside, checkpoint, stage)
-        sections = [add(stage) for add in additions]
+        sections = [add(stage, job) for add in additions]
 
-        comparison = _compare(job.outputs(stage), job.expected, precision, was_quantized)
+        comparison = _compare(job.probe.outputs(stage), job.probe.expected, precision, was_quantized)
         if beside:
             comparison += f" {_not_applied(beside)}"
         is_as_evaluated = not beside and not adapters.base_change(checkpoint, job.source)
@@ -118,22 +121,22 @@ def _save(job: Job, stage: Path, dtype: torch.dtype, is_large: bool) -> None:
     model.to(dtype).save_pretrained(stage, max_shard_size=on_disk.SHARD_BYTES)
 
 
-def _compare(found: Tensor, expected: Tensor, precision: str, was_quantized: bool) -> str:
+def _compare(found: Sequence[Tensor], expected: Sequence[Tensor], precision: str, was_quantized: bool) -> str:
     """A sentence on how far the reloaded model is from the checkpoint. Refuses one that is too far."""
-    error = float((found - expected).abs().max())
-    size = max(1.0, float(expected.abs().max()))
+    error = float((torch.cat([*found]) - torch.cat([*expected])).abs().max())
+    size = max(1.0, float(torch.cat([*expected]).abs().max()))
     tolerance = TOLERANCE if precision == "fp32" and not was_quantized else _ROUNDED_TOLERANCE
     if not error <= size * tolerance:  # true of NaN too
         raise UserError(f"the merged model differs from the checkpoint by {error:.2g}, so nothing was written")
 
-    def best_five(outputs: Tensor) -> Tensor:
-        return outputs.argsort(dim=1, descending=True)[:, :5]
+    def best_five(outputs: Tensor) -> list[int]:
+        return outputs.argsort(descending=True)[:5].tolist()
 
-    reordered = (best_five(found) != best_five(expected)).any(dim=1)
+    reordered = sum(best_five(ours) != best_five(theirs) for ours, theirs in zip(found, expected, strict=True))
     reference = "the checkpoint's on its quantised base, as evaluated" if was_quantized else "the checkpoint's"
     return (
         f"Reloaded in {precision}, its outputs are within {error:.2g} of {reference}. The five largest change their "
-        f"order for {int(reordered.sum())} of {len(reordered)} test inputs."
+        f"order for {reordered} of {len(expected)} test inputs."
     )
 
 
@@ -147,39 +150,17 @@ def _carry(beside: list[str], checkpoint: Path, stage: Path) -> None:
     store.write_tensors(stage / store.BESIDE, masters)
 
 
-def _listing(names: list[str]) -> str:
-    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
-    return ", ".join(map(card.code, names[:4])) + more
-
-
 def _not_applied(beside: list[str]) -> str:
     return (
-        f"This model does not apply {_listing(beside)}, which trained beside it and are in `{store.BESIDE}`. "
+        f"This model does not apply {card.listing(beside)}, which trained beside it and are in `{store.BESIDE}`. "
         "Its outputs are not those that were evaluated, unless your own code applies them as the recipe did."
     )
-
-
-def check_checkpoint(folder: Path, source: models.Source, cfg: Model, base: str | None = None) -> None:
-    """Refuse a checkpoint or an export that on `source` would not give the results that were evaluated.
-
-    `base` is the user's `--base`, which says that they mean this base model.
-    """
-    if change := adapters.base_change(folder, source):
-        mismatch(change, "name the right one with --base", cfg.allow_mismatch or bool(base))
-    if beside := store.trained_beside(folder):
-        problem = f"{_listing(beside)} trained beside the model of {folder}, and only your own code can apply that"
-        mismatch(problem, "load it as its recipe does", cfg.allow_mismatch)
-    if (folder / store.MANIFEST).exists() and store.read_manifest(folder).get("step") == 0:
-        log.warn(
-            f"{folder} is from before its run's first update. It stays `best` while no evaluation beats the start; "
-            "`last` has the newest weights"
-        )
 
 
 def _write_card(
     stage: Path, checkpoint: Path, source: models.Source, paragraphs: list[str], with_metrics: bool
 ) -> None:
-    manifest = store.read_manifest(checkpoint) if (checkpoint / store.MANIFEST).exists() else {}
+    manifest = adapters.manifest(checkpoint)
     base = manifest.get("settings", {}).get("model", source.name)
     metrics = manifest.get("metrics", {}) if with_metrics else {}
     (stage / "README.md").write_text(card.card(base, manifest.get("step"), metrics, paragraphs), encoding="utf-8")

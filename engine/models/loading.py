@@ -5,11 +5,12 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from engine import log, zero
-from engine.config import DTYPES, Options
+from engine.config import DTYPES, Device, Model, Options
 from engine.config.ds_config import deepspeed_config
 from engine.errors import UserError
 from engine.models import parts, quantize
@@ -28,6 +29,20 @@ AutoClass = type[_BaseAutoModelClass]
 _FOR_TEXT = ("AutoModelForCausalLM", "AutoModelForSequenceClassification")
 
 
+@dataclass(frozen=True, kw_only=True)
+class Inference(Device, Model):
+    """How a model is loaded when it is not going to train."""
+
+    # Each rank holds the whole model, as it was saved.
+    zero: ClassVar[None] = None
+    dropout: ClassVar[None] = None
+    hot_modules: ClassVar[tuple[str, ...]] = ()
+    seed: ClassVar[int] = 0
+
+
+LoadConfig = Options | Inference
+
+
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """New weights made within the block follow from `seed` alone. Outside it, torch draws as if it had never run."""
@@ -41,7 +56,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 @contextmanager
-def partitioned(cfg: Options) -> Iterator[None]:
+def partitioned(cfg: LoadConfig) -> Iterator[None]:
     """At stage 3, transformers loads models already partitioned within this block, and PEFT gathers what it reads."""
     held = HfDeepSpeedConfig(deepspeed_config(cfg)) if cfg.zero == 3 else None  # transformers keeps a weak reference
     try:
@@ -58,7 +73,11 @@ def pretrained(auto_class: AutoClass, folder: Path, **options: Any) -> Any:
 
 
 def load(
-    source: Source, cfg: Options, auto_class: AutoClass, labels: Sequence[str] = (), read_elsewhere: Sequence[str] = ()
+    source: Source,
+    cfg: LoadConfig,
+    auto_class: AutoClass,
+    labels: Sequence[str] = (),
+    read_elsewhere: Sequence[str] = (),
 ) -> PreTrainedModel:
     """The model, already partitioned at stage 3; with `labels`, a classifier for those.
 
@@ -93,7 +112,7 @@ def load(
     return model
 
 
-def _refuse_what_cannot_load(source: Source, cfg: Options, auto_class: AutoClass) -> None:
+def _refuse_what_cannot_load(source: Source, cfg: LoadConfig, auto_class: AutoClass) -> None:
     has_own_class = cfg.trust_remote_code and auto_class.__name__ in getattr(source.config, "auto_map", {})
     if not has_own_class and type(source.config) not in auto_class._model_mapping:
         raise UserError(f"--model {source.name} ({source.config.model_type}) can't be loaded as {auto_class.__name__}")
@@ -120,7 +139,7 @@ def _config_for_training(stored: PreTrainedConfig, dropout: float | None) -> Pre
     return config
 
 
-def _read(source: Source, cfg: Options, auto_class: AutoClass) -> tuple[PreTrainedModel, list[str], list[str]]:
+def _read(source: Source, cfg: LoadConfig, auto_class: AutoClass) -> tuple[PreTrainedModel, list[str], list[str]]:
     """The model, the names of the weights that its files lack, and of those in its files that it has no place for."""
     config = _config_for_training(source.config, cfg.dropout)
     options: dict[str, Any] = {"dtype": DTYPES[cfg.precision], "trust_remote_code": cfg.trust_remote_code}

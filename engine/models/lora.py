@@ -12,7 +12,7 @@ from engine.models.adapters import Adapter
 from engine.models.adapters import base_and_adapter as base_and_adapter  # recipes take these two from here
 from engine.models.adapters import starting_adapter_of as starting_adapter_of
 from engine.models.fused import FusedLinear
-from engine.models.loading import partitioned, seeded
+from engine.models.loading import LoadConfig, partitioned, seeded
 from engine.models.parts import bypassed_layers, heads, is_expert, is_within, stacked_experts, towers, trains
 from engine.patterns import matches, select
 
@@ -45,22 +45,33 @@ def attach(
         return model
 
     if adapter:
-        config, tensors = adapter
-        _check_given_adapter(model, config, whole)
-        if cfg.dropout and isinstance(config, peft.LoraConfig) and not config.target_parameters:
-            config.lora_dropout = cfg.dropout  # at 0, PEFT would make no module that could be set later
+        wrapped = attach_saved(model, cfg, adapter, whole)
     else:
-        config = _new_config(model, cfg, whole, frozen, tokens)
+        wrapped = _wrap(model, _new_config(model, cfg, whole, frozen, tokens), cfg)
+    _freeze(model, frozen)
+    return wrapped
+
+
+def attach_saved(
+    model: PreTrainedModel, cfg: LoadConfig, adapter: Adapter, whole: Sequence[str] = ()
+) -> peft.PeftModel:
+    """The model with an adapter that was read from disk, which must hold the modules in `whole`."""
+    config = adapter.config
+    _check_given_adapter(model, config, whole)
+    if cfg.dropout and isinstance(config, peft.LoraConfig) and not config.target_parameters:
+        config.lora_dropout = cfg.dropout  # at 0, PEFT would make no module that could be set later
+    wrapped = _wrap(model, config, cfg)
+    _load_adapter(wrapped, adapter.tensors)
+    return wrapped
+
+
+def _wrap(model: PreTrainedModel, config: peft.PeftConfig, cfg: LoadConfig) -> peft.PeftModel:
     _refuse_quantized(model, config.modules_to_save or ())
-    # PEFT would take our layer for a quantised one too, which is a kind of nn.Linear.
+    # A quantised layer is a kind of nn.Linear, so PEFT would put the fused layer on that too.
     if cfg.fast and config.peft_type == "LORA" and not quantize.is_quantized(model):
         config._register_custom_module({nn.Linear: FusedLinear})
     with seeded(cfg.seed):
-        wrapped = inject(model, config, cfg)
-    if adapter:
-        _load_adapter(wrapped, tensors)
-    _freeze(model, frozen)
-    return wrapped
+        return inject(model, config, cfg)
 
 
 def find_targets(model: PreTrainedModel, patterns: Sequence[str] = (), outside: Sequence[str] = ()) -> list[str]:
@@ -88,7 +99,7 @@ def whole_modules(model: PreTrainedModel, cfg: Options, parts: Sequence[str] = (
     return names
 
 
-def inject(model: PreTrainedModel, config: peft.PeftConfig, cfg: Options) -> peft.PeftModel:
+def inject(model: PreTrainedModel, config: peft.PeftConfig, cfg: LoadConfig) -> peft.PeftModel:
     """`get_peft_model`, at any stage. Within `models.seeded`, the new weights are the same on any layout."""
     config.inference_mode = False
     config.base_model_name_or_path = model.name_or_path
@@ -100,7 +111,7 @@ def inject(model: PreTrainedModel, config: peft.PeftConfig, cfg: Options) -> pef
         raise UserError(f"the adapter does not fit the model: {error}") from None
 
 
-def _readable(model: PreTrainedModel, config: peft.PeftConfig, cfg: Options) -> AbstractContextManager[object]:
+def _readable(model: PreTrainedModel, config: peft.PeftConfig, cfg: LoadConfig) -> AbstractContextManager[object]:
     """A block within which PEFT can read the base weights that it starts from, even if they are partitioned."""
     if cfg.zero != 3 or not getattr(config, "trainable_token_indices", None) or torch.cuda.is_available():
         return partitioned(cfg)

@@ -12,7 +12,7 @@ from engine.config import Lora, Model, Options
 from engine.config.memory import Footprint
 from engine.distributed import World
 from engine.errors import UserError
-from engine.models import footprint
+from engine.models import footprint, spec_file
 from engine.models.text import Tokenizer
 from engine.packing import first_position
 from engine.packing.families import family_of
@@ -22,7 +22,7 @@ import transformers
 from huggingface_hub import errors as hub
 from huggingface_hub import snapshot_download
 from transformers import PreTrainedConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 _WEIGHTS = "model*.safetensors"
 _PICKLES = "pytorch_model*.bin"
@@ -30,7 +30,7 @@ _PICKLES = "pytorch_model*.bin"
 _TOKENIZER = ("*token*.json", "vocab.*", "merges.txt", "*.model", "*processor_config.json", "chat_template.*")
 _ALSO_FETCHED = (
     "generation_config.json",
-    "zeroloop.json",
+    spec_file.NAME,
     "*.index.json",
     "additional_chat_templates/*",
     # What sentence-transformers saves beside a model:
@@ -68,6 +68,27 @@ class Source:
     def is_decoder(self) -> bool:
         """Whether the family is other than BERT and its kin, which fill in masks."""
         return self.config.model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    @property
+    def architecture(self) -> str:
+        """The name of the class that saved the weights."""
+        return (self.config.architectures or [""])[0]
+
+    @property
+    def has_classifier(self) -> bool:
+        """Whether the weights hold a head that classifies sequences."""
+        return self.architecture.endswith("ForSequenceClassification")
+
+    @property
+    def is_causal_lm(self) -> bool:
+        """Whether the weights are those of a causal LM, which may read pictures or sound too."""
+        if self.config.is_encoder_decoder or self.has_classifier:
+            return False
+        return (
+            self.architecture.endswith("ForCausalLM")
+            or self.architecture in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+            or hasattr(self.config, "vision_config")
+        )
 
     def max_length(self, asked: int | None, default: int) -> int:
         """`--max-length`, or the default, within what the model's positions allow."""

@@ -1,24 +1,24 @@
 """A reranker's part of `zeroloop export`: its input for other tools, and the one-label form of a yes/no scorer."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from engine import distributed, models
-from engine.config import Options
 from engine.data import pictures
 from engine.errors import UserError
-from engine.models import card, on_disk
-from engine.models.export import Job
+from engine.models import card, export
+from engine.models.spec_file import read_json
 from engine.packing import Tokens, padding_id
-from engine.rerank import evaluation, layouts, scorers, templates
+from engine.rerank import evaluation, scorers, templates
+from engine.rerank.model import relevance
 from engine.rerank.reranker import Reranker
 from engine.rerank.roles import chat_template
 from engine.rerank.spec import Spec
-from engine.rerank.tower import moved
-from engine.retrieval import pooled
+from engine.rerank.vision.tower import moved
+from engine.retrieval import pooled, probe, sbert
 from engine.retrieval.groups import Group, Item
 
 import torch
@@ -26,15 +26,17 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-_QUERIES = ("how do bees make honey", "what is the capital of France?")
-_DOCUMENTS = ("Bees turn nectar into honey.", "Paris is the capital of France", "def add(a, b):\n    return a + b")
+_IDENTITY = "torch.nn.modules.linear.Identity"
 # Settings by which some families cap or scale the logits of their output head, and not those of their classifier.
 _ON_LOGITS = ("final_logit_softcapping", "logits_soft_cap", "logit_scale", "logits_scaling", "lm_head_multiplier")
 
 
-def is_reranker(checkpoint: Path) -> bool:
-    """Whether it is a reranker of ours, or anyone's adapter for a classifier."""
-    return bool(templates.saved_spec(checkpoint)) or templates.is_classifiers_adapter(checkpoint)
+def is_reranker(folder: Path) -> bool:
+    """Whether it holds a reranker of ours, anyone's adapter for a classifier, or a classifier with one label."""
+    if templates.saved_spec(folder) or templates.is_classifiers_adapter(folder):
+        return True
+    config = read_json(folder / "config.json")
+    return "ForSequenceClassification" in str(config.get("architectures")) and len(config.get("id2label", ())) == 1
 
 
 def changes_logits(text_config: Mapping[str, Any]) -> bool:
@@ -42,26 +44,62 @@ def changes_logits(text_config: Mapping[str, Any]) -> bool:
     return any(text_config.get(name) not in (None, 1) for name in _ON_LOGITS)
 
 
-def reranker(checkpoint: str, classifier: bool = False, **settings: Any) -> Job:
+def job(
+    checkpoint: str | Path, classifier: bool = False, for_onnx: Sequence[Group] = (), **settings: Any
+) -> export.Job:
     """The export of a reranker. With `classifier`, a yes/no scorer becomes a sequence classifier with one label.
 
-    `settings` are those of `Reranker`.
+    `for_onnx` has the candidates to check it on, if it is to have ONNX graphs. `settings` are those of `Reranker`.
     """
-    ours = _MayBeLarge(checkpoint, distributed.alone("cpu"), precision="fp32", fast=False, **settings)
-    export = _Export(ours, classifier, bool(settings.get("trust_remote_code")))
-    return Job(ours.source, ours.scorer.model, export.expected(), export.outputs, export.usage(), export.finish)
+    ours = Reranker(checkpoint, distributed.alone("cpu"), for_export=True, **export.EXACT, **settings)
+    if for_onnx and ours.spec.scorer != "cross-encoder":
+        if ours.builder.family or ours.source.config.is_encoder_decoder:
+            raise UserError("--onnx is for cross-encoders and embedders, and not for monoT5 or a scorer of pictures")
+        if not classifier:
+            raise UserError("--onnx takes a yes/no scorer only as a classifier: give --classifier too")
+    trust_remote_code = bool(settings.get("trust_remote_code"))
+    writer = _Writer(ours, classifier, trust_remote_code)
+    shown = [Item("", (pictures.sample(),))] if ours.builder.family else []
+    checked = _Probe(ours, writer.spec, for_onnx or probe.samples(*shown), trust_remote_code)
+    return export.Job(ours.source, ours.scorer.model, checked, writer.usage(), writer.finish)
 
 
-class _MayBeLarge(Reranker):
-    """Its weights stay on disk where they would not fit in memory."""
+class _Probe(probe.RetrievalProbe):
+    """A sequence for each pair. `spec` is that of the exported model."""
 
-    def _load_base(self, cfg: Options) -> PreTrainedModel:
-        with on_disk.in_fp32(self.source, cfg.quantize) as readable:
-            return scorers.load_base(readable, self.spec, cfg)
+    def __init__(self, ours: Reranker, spec: Spec, groups: Sequence[Group], trust_remote_code: bool) -> None:
+        self.spec = spec
+        self.family = ours.builder.family
+        self.groups = groups
+        self.documents = [doc for group in groups for doc in group.docs]
+        self.sequences = [ours.builder.tokens(group, [doc])[0] for group in groups for doc in group.docs]
+        scored = evaluation.score(ours.scorer, groups, ours.world)
+        self.rows = torch.tensor([score for _, scores in scored for score in scores])
+        self.auto_class = scorers.auto_class(ours.source, spec)
+        self.head = spec.head
+        self.trust_remote_code = trust_remote_code
+
+    def stock_inputs(self, at: int, model: PreTrainedModel) -> dict[str, Tensor]:
+        inputs = super().stock_inputs(at, model)
+        shown = self.documents[at].pictures
+        if self.family and shown:
+            inputs = moved(self.family.stock_inputs(inputs["input_ids"], *shown), model.device, model.dtype)
+        if self.spec.scorer == "yes-no" and model.config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = torch.tensor([[model.config.decoder_start_token_id]])
+        return inputs
+
+    def row(self, output: Tensor) -> Tensor:
+        if self.spec.scorer == "cross-encoder":
+            return relevance(output[None])[0]
+        logits = output[-1, list(self.spec.answers)].float()
+        return logits[0] - logits[1:].sum()
+
+    def scores(self, rows: Tensor) -> list[Tensor]:
+        return list(rows.split([len(group.docs) for group in self.groups]))
 
 
-class _Export:
-    """One reranker on its way out, with a few pairs on which it is checked."""
+class _Writer:
+    """Writes the files with which other tools score as we do, and says where they would not."""
 
     def __init__(self, ours: Reranker, classifier: bool, trust_remote_code: bool) -> None:
         self.ours = ours
@@ -75,11 +113,6 @@ class _Export:
         if self.converts:
             self.spec = replace(ours.spec, scorer="cross-encoder", answers=(), listwise=None, numbers=())
 
-        self.documents = [Item(text) for text in _DOCUMENTS]
-        if self.family:
-            self.documents.append(Item("", (pictures.sample(),)))
-        self.groups = [Group(Item(query), self.documents, [0.0] * len(self.documents)) for query in _QUERIES]
-
     @property
     def _suits_sentence_transformers(self) -> bool:
         return not self.family and not self.is_seq2seq
@@ -87,10 +120,6 @@ class _Export:
     def _sequence(self, group: Group, document: Item) -> Tokens:
         sequence, _ = self.ours.builder.tokens(group, [document])
         return sequence
-
-    def expected(self) -> Tensor:
-        """The checkpoint's scores, as [queries, documents]."""
-        return torch.tensor([scores for _, scores in evaluation.score(self.ours.scorer, self.groups, self.ours.world)])
 
     def finish(self, model: PreTrainedModel, folder: Path) -> PreTrainedModel:
         """Write all but the model's own weights and config, and return the model to save."""
@@ -118,8 +147,8 @@ class _Export:
             _subtract_rows(last_layer, (1, 0), into=last_layer)
             model.config.num_labels = 1
         if self._suits_sentence_transformers:
-            layouts.write(folder, self.spec, head)
-            model.config.sentence_transformers = {"activation_fn": layouts.IDENTITY}  # for its versions before 6
+            sbert.write(folder, _pipeline(self.spec), head)
+            model.config.sentence_transformers = {"activation_fn": _IDENTITY}  # for its versions before 6
         return model
 
     def _choose_padding(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -129,42 +158,13 @@ class _Export:
         if was_trained_so and padding_id(config) is not None:
             tokenizer.pad_token_id = config.pad_token_id
             return
-        last = self._sequence(self.groups[0], self.documents[0]).ids[-1]
+        sample = probe.samples()[0]
+        last = self._sequence(sample, sample.docs[0]).ids[-1]
         spare = [tokenizer.pad_token_id, *self.ours.source.tokenizer.special]
         pad = next((token for token in spare if token not in (None, last)), tokenizer.eos_token_id)
         tokenizer.pad_token_id = pad
         config.pad_token_id = pad
         model.config.pad_token_id = pad
-
-    def outputs(self, folder: Path) -> Tensor:
-        """The scores of the model in `folder` as stock transformers loads it, as [queries, documents]."""
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
-        auto = scorers.auto_class(config, self.spec)
-        model = models.pretrained(auto, folder, trust_remote_code=self.trust_remote_code)
-        head = layouts.load_head(folder, self.spec.head) if self.spec.head else None
-        scores = [[self._score(model, head, group, doc) for doc in self.documents] for group in self.groups]
-        return torch.tensor(scores)
-
-    def _score(self, model: PreTrainedModel, head: pooled.Head | None, group: Group, document: Item) -> float:
-        sequence = self._sequence(group, document)
-        inputs = {"input_ids": torch.tensor(sequence.ids)[None]}
-        if sequence.types is not None:
-            inputs["token_type_ids"] = torch.tensor(sequence.types)[None]
-        if self.family and document.pictures:
-            stock_inputs = self.family.stock_inputs(inputs["input_ids"], *document.pictures)
-            inputs = moved(stock_inputs, model.device, model.dtype)
-        if self.is_seq2seq:
-            inputs["decoder_input_ids"] = torch.tensor([[model.config.decoder_start_token_id]])
-
-        output = model(**inputs)
-        if head is not None:
-            read = torch.tensor(sequence.read)
-            logits = head(output.last_hidden_state[0, read], pooled.Stretches(torch.tensor([len(read)]), read))
-            return float(scorers.relevance(logits))
-        if self.spec.scorer == "cross-encoder":
-            return float(output.logits[0, 0])
-        yes, *no = output.logits[0, -1, list(self.spec.answers)].tolist()
-        return yes - sum(no)
 
     def _stock_ids_agree(self) -> bool:
         """Whether a template that is tokenised in one go, as other tools do it, gives our ids for ordinary pairs."""
@@ -172,8 +172,8 @@ class _Export:
             return True
         stock = self.ours.source.tokenizer.stock
         template = chat_template(self.spec)
-        for group in self.groups:
-            for document in self.documents:
+        for group in probe.samples():
+            for document in group.docs:
                 turns = [{"role": "query", "content": group.query.text}, {"role": "document", "content": document.text}]
                 theirs = stock.apply_chat_template(turns, chat_template=template, return_dict=True)["input_ids"]
                 if theirs != self._sequence(group, document).ids.tolist():
@@ -217,6 +217,25 @@ class _Export:
         if "{instruction}" in (spec.template or "") and spec.instruction:
             usage += f" Unless it is given another, the instruction is:\n\n{card.block(spec.instruction)}"
         return usage
+
+
+def _pipeline(spec: Spec) -> sbert.Pipeline:
+    """What makes sentence-transformers give our scores, which are logits."""
+    if spec.head:
+        task = sbert.BACKBONE
+        chain = [sbert.Module(**layer) for layer in spec.head]
+    elif spec.answers:
+        task = sbert.CAUSAL
+        chain = [sbert.Module("LogitScore", dict(zip(("true_token_id", "false_token_id"), spec.answers, strict=False)))]
+    else:
+        task = sbert.CLASSIFIER
+        chain = []
+    settings = {"transformer_task": task.name, **task.calls("flat" if spec.template else None)}
+    settings["max_seq_length"] = spec.max_length  # text-embeddings-inference refuses the file without it
+    model_config: dict[str, Any] = {"model_type": sbert.RERANKER, "activation_fn": _IDENTITY}
+    if spec.query_prefix:
+        model_config |= {"prompts": {"query": spec.query_prefix}, "default_prompt_name": "query"}
+    return sbert.Pipeline(task, settings, chain, model_config)
 
 
 def _subtract_rows(layer: nn.Linear, rows: tuple[int, ...], into: nn.Linear) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 
 from engine.models.text import Offsets, Tokenizer
 from engine.rerank.spec import FIELD, Spec
-from engine.rerank.vision import Family
+from engine.rerank.vision import VisionFamily
 from engine.retrieval.groups import Item
 
 
@@ -85,7 +85,7 @@ class TemplateWriter:
 
     tokenizer: Tokenizer
     spec: Spec
-    family: Family | None
+    family: VisionFamily | None
 
     def pair(self, query: Item, document: Item, instruction: str | None = None) -> list[Run]:
         """One query and one document. Without an `instruction`, that of the spec holds."""

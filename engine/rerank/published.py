@@ -1,17 +1,20 @@
-"""Published rerankers whose input is told by their model card alone, and those that zeroloop can't serve.
+"""How a published reranker takes its input: from sentence-transformers' files, or else from its model card.
 
-They are known by their names. A prompt's words and its breaks are those that the model's makers document.
+Those that only a card describes are known by their names. Their prompts are as their makers document them.
 """
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from engine.errors import UserError
 from engine.models import Source
 from engine.models.text import Tokenizer
+from engine.rerank.roles import PairTemplate
 from engine.rerank.spec import Prompt
+from engine.retrieval import pooled, sbert
 
 QWEN3 = Prompt(
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
@@ -120,3 +123,81 @@ def refuse_if_not_served(name: str, source: Source) -> None:
                 f"--model {source.name} {cause}, and zeroloop can't score it as its makers do. To train it as a "
                 "plain base model all the same, name a --scorer"
             )
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a model's files say about how it scores. By default, nothing."""
+
+    scorer: str | None = None
+    answers: tuple[int, ...] = ()
+    head: tuple[dict[str, Any], ...] = ()
+    max_length: int | None = None
+    chat: PairTemplate | None = None  # None: a pair goes in the tokenizer's own frame
+    default_prompt: str = ""  # a system message, or without a chat template the start of the query
+
+    def prompt(self) -> Prompt:
+        """How a pair goes into the model."""
+        if self.chat is None:
+            return Prompt(None, query_prefix=self.default_prompt)
+        return self.chat.as_prompt(self.default_prompt)
+
+
+def describe(source: Source) -> Description | None:
+    """What the model's files say, or None where they don't describe a reranker, as an embedder's don't."""
+    if sbert.model_type(source.folder) != sbert.RERANKER:
+        chat = _pair_template(source, None, {})
+        return Description(chat=chat) if chat and chat.is_made_for_pairs() else None
+    with sbert.refusing(f"--model {source.name} can't be scored as in sentence-transformers"):
+        pipeline = sbert.read(source.folder, (sbert.CLASSIFIER, sbert.CAUSAL, sbert.MULTIMODAL, sbert.BACKBONE))
+        return _describe_pipeline(source, pipeline)
+
+
+def _describe_pipeline(source: Source, pipeline: sbert.Pipeline) -> Description:
+    settings = pipeline.transformer
+    if pipeline.tokenizer_options:
+        raise UserError(f"it calls its tokenizer with {', '.join(sorted(pipeline.tokenizer_options))}")
+    if settings.get("do_lower_case") and source.tokenizer.text("The") != source.tokenizer.text("the"):
+        raise UserError("it sets do_lower_case, which its tokenizer does not: load it there and save it again")
+
+    chat = None
+    modalities = settings.get("modality_config")
+    if modalities is None or "message" in modalities:
+        message_format = modalities["message"].get("format") if modalities else None
+        chat = _pair_template(source, message_format, pipeline.chat_options)
+    if chat and "image" in (modalities or ()):  # a processor adds these, where a tokenizer trusts the template
+        chat = replace(chat, leading=source.tokenizer.leading())
+
+    return replace(
+        _describe_head(pipeline),
+        max_length=pipeline.forced_length(as_messages=True) or settings.get("max_seq_length"),
+        chat=chat,
+        default_prompt=pipeline.prompts.get(pipeline.model_config.get("default_prompt_name", ""), ""),
+    )
+
+
+def _pair_template(source: Source, message_format: str | None, options: Mapping[str, Any]) -> PairTemplate | None:
+    """Where the files name no format for a message's content, it is the one that works."""
+    if not sbert.model_chat_template(source):
+        return None
+    flat = PairTemplate(source, structured=False, options=options)
+    if message_format == "flat" or (message_format != "structured" and flat.takes_pairs()):
+        return flat
+    return replace(flat, structured=True)
+
+
+def _describe_head(pipeline: sbert.Pipeline) -> Description:
+    task = pipeline.task
+    kinds = [module.type for module in pipeline.chain]
+    if task is sbert.CLASSIFIER and not kinds:
+        return Description("cross-encoder")
+    if task in (sbert.CAUSAL, sbert.MULTIMODAL) and kinds == ["LogitScore"]:
+        yes = pipeline.chain[0].config["true_token_id"]
+        no = pipeline.chain[0].config.get("false_token_id")
+        return Description("yes-no", answers=(yes,) if no is None else (yes, no))
+    if task is not sbert.BACKBONE or kinds.count("Pooling") != 1:
+        raise UserError(f"zeroloop does not run a {task.name} transformer followed by {', '.join(kinds) or 'nothing'}")
+    head = pipeline.head("scores")
+    if pooled.labels(head) not in (1, 2):
+        raise UserError(f"it has {pooled.labels(head)} labels, and a reranker needs 1 or 2")
+    return Description("cross-encoder", head=head)

@@ -2,34 +2,30 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from engine import distributed, models
-from engine.config import Device, Model, Options, Settings, choose_precision
+from engine.config import Settings
 from engine.data import pictures as picture_files
 from engine.data.values import BadRow
 from engine.errors import UserError
-from engine.models import adapters, lora
-from engine.models.export import check_checkpoint
 from engine.packing import Packer
 from engine.rerank import evaluation, scorers, templates
 from engine.rerank.inputs import InputBuilder
+from engine.rerank.spec import saved_spec
 from engine.retrieval import entries
 from engine.retrieval.groups import Group, Item
 
-import torch
 from transformers import PreTrainedModel
 
 Content = str | Mapping[str, object]  # a text, or a dict with `text` and `image`
 
-_MICRO_TOKENS = {"cuda": 32768, "cpu": 2048}
-
 
 @dataclass(frozen=True, kw_only=True)
-class _Config(templates.Scoring, Options):
-    """The settings of training that loading looks at."""
+class _Config(templates.Scoring, models.Inference):
+    """The settings that a `Reranker` takes."""
 
 
 def _item(content: Content) -> Item:
@@ -53,41 +49,34 @@ class Reranker:
         world: distributed.World | None = None,
         base: str | None = None,
         pictures: bool = False,
+        for_export: bool = False,
         **settings: Any,
     ) -> None:
-        self.world = world or distributed.alone("cuda" if torch.cuda.is_available() else "cpu")
+        saved = models.open_checkpoint(model, _Config, world, base, **settings)
+        cfg = saved.cfg
+        self.world = saved.world
+        self.source = saved.source
         self._turn = threading.Lock()
-        device = self.world.device
 
-        base_model, adapter = adapters.base_and_adapter(model, base)
-        given = {name: value for name, value in settings.items() if value is not None}
-        cfg = _Config(model=base_model, **(adapters.base_settings(model, base) | given))
-        cfg = replace(cfg, precision=choose_precision(cfg.precision, device), full=adapter is None)
-        self.source = models.fetch(cfg, self.world)
-        check_checkpoint(Path(model), self.source, cfg, base)
+        adapter = saved.folder if saved.adapter else None
+        self.spec = templates.choose(cfg, self.source, saved_spec(adapter), pictures=pictures, adapter=adapter)
+        packer = Packer(self.source.config, cfg.fast, self.world.device, self.world)
+        self.builder = InputBuilder(self.source, self.spec, packer, saved.token_budget())
 
-        saved = templates.saved_spec(Path(model)) if adapter else {}
-        self.spec = templates.choose(cfg, self.source, saved, pictures=pictures, adapter=model if adapter else None)
-        packer = Packer(self.source.config, cfg.fast, device, self.world)
-        budget = cfg.micro_tokens or _MICRO_TOKENS.get(device.type, _MICRO_TOKENS["cpu"])
-        self.builder = InputBuilder(self.source, self.spec, packer, budget)
+        def load_base(source: models.Source) -> PreTrainedModel:
+            loaded = scorers.load_base(source, self.spec, cfg)
+            if loaded.new_modules and not adapter:
+                raise UserError(f"--model {model} has no trained {loaded.new_modules[0]}: its scores would be random")
+            return loaded
 
-        loaded = self._load_base(cfg)
-        if loaded.new_modules and not adapter:
-            raise UserError(f"--model {model} has no trained {loaded.new_modules[0]}: its scores would be random")
-        adapted = lora.attach(loaded, cfg, adapter).requires_grad_(False)
-        torch.nn.Module.to(adapted, device)  # transformers' own `to` refuses some quantised models
-        self.scorer = scorers.wrap(adapted, self.builder, cfg).eval()
-
-    def _load_base(self, cfg: Options) -> PreTrainedModel:
-        return scorers.load_base(self.source, self.spec, cfg)
+        self.scorer = scorers.wrap(saved.load(load_base, for_export), self.builder, cfg).eval()
 
     @classmethod
     def from_flags(
         cls, model: str, cfg: Settings, world: distributed.World, base: str | None = None, pictures: bool = False
     ) -> "Reranker":
         """For a recipe whose `cfg` has the groups `Scoring`, `Device` and `Model`."""
-        names = {field.name for group in (templates.Scoring, Device, Model) for field in fields(group)}
+        names = {field.name for field in fields(_Config)}
         settings = {name: getattr(cfg, name) for name in names - {"model"}}
         return cls(model, world, base, pictures, **settings)
 

@@ -5,50 +5,18 @@ That is how sentence-transformers and vLLM give a pair to a model.
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
 
 from engine.errors import UserError
-from engine.models import Source
 from engine.rerank.spec import FIELD, Prompt, Spec
-
-import jinja2
+from engine.retrieval.sbert import ChatTemplate
 
 _ROLES = {"instruction": "system", "query": "query", "document": "document"}
 # Text that shows whether a template changes what it is given: its case, its quotes, its lines or its length.
-_TRYING = "A 'b' \"C\" <d> & é\n\ne  " * 8000 + "f"
+_TEST_TEXT = "A 'b' \"C\" <d> & é\n\ne  " * 8000 + "f"
 
 
-def model_chat_template(source: Source) -> str | dict[str, str] | None:
-    """The model's chat template, or its several by name. Older processors kept theirs in a file of their own."""
-    processors = source.folder / "chat_template.json"
-    if not source.tokenizer.stock.chat_template and processors.exists():
-        return json.loads(processors.read_bytes())["chat_template"]
-    return source.tokenizer.stock.chat_template
-
-
-@dataclass(frozen=True)
-class Chat:
-    """A model's chat template, with the way to call it."""
-
-    source: Source
-    structured: bool = False  # a message's content is a list of parts, and not a string
-    options: Mapping[str, Any] = field(default_factory=dict)  # of `apply_chat_template`
-    leading: str = ""  # special tokens that are put first, unless the template does so itself
-
-    def render(self, contents: Mapping[str, str]) -> str:
-        """One message for each role in `contents`. Gives "" where the template refuses them."""
-        messages = [
-            {"role": role, "content": [{"type": "text", "text": text}] if self.structured else text}
-            for role, text in contents.items()
-        ]
-        template = model_chat_template(self.source)
-        options = {"chat_template": template if isinstance(template, str) else None, **self.options}
-        try:
-            rendered = self.source.tokenizer.stock.apply_chat_template(messages, tokenize=False, **options)
-        except (jinja2.TemplateError, TypeError, ValueError):
-            return ""
-        return self.leading + rendered.removeprefix(self.leading)
+class PairTemplate(ChatTemplate):
+    """A chat template that is given a query and a document."""
 
     def _render_fields(self, texts: Mapping[str, str]) -> str:
         return self.render({_ROLES[name]: text for name, text in texts.items()})
@@ -85,7 +53,7 @@ class Chat:
         marks = {name: f"{{{name}}}" for name in _ROLES if f"{{{name}}}" in template}
         trimmed = []
         for name, mark in marks.items():
-            text = f" {_TRYING}\n"
+            text = f" {_TEST_TEXT}\n"
             rendered = self._render_fields(marks | {name: text})
             if rendered == template.replace(mark, text.strip()):
                 trimmed.append(name)

@@ -1,229 +1,51 @@
-"""Scorers: a model with all that turns a micro-batch into flat fp32 scores, one for each candidate."""
+"""Choosing a scorer: the model that a `Spec` needs, and the module that goes around it."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
-
-from engine import models, zero
-from engine.batches import MicroBatch
-from engine.config import Options, Settings
+from engine import models
 from engine.errors import UserError
-from engine.models.loading import AutoClass
-from engine.packing.tail import with_part
-from engine.rerank import layouts
+from engine.models.loading import AutoClass, LoadConfig
 from engine.rerank.inputs import InputBuilder
+from engine.rerank.model import CrossEncoder, Pooled, Scorer, YesNo
+from engine.rerank.picture_model import PictureSettings, VisionYesNo
 from engine.rerank.spec import Spec
-from engine.rerank.templates import has_classifier
-from engine.retrieval import pooled
-from engine.retrieval.pooled import linear32
+from engine.retrieval import pooled, sbert
 
-import numpy as np
-import torch
 import transformers
-from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from torch import nn
+from transformers import PreTrainedModel
 from transformers.models.auto import modeling_auto
 
-if TYPE_CHECKING:
-    from engine.rerank.vision.scorer import PictureSettings
 
-Index = tuple[Tensor, Tensor]  # into the first two axes of a tensor
-Inputs = dict[str, Any]  # the keyword arguments of a call
-
-
-def auto_class(config: PreTrainedConfig, spec: Spec) -> AutoClass:
+def auto_class(source: models.Source, spec: Spec) -> AutoClass:
     """The class of transformers that loads a model to score as `spec` says."""
+    config = source.config
     if spec.head:
-        has_decoder_too = config.model_type in ("t5", "mt5", "umt5")
-        return transformers.AutoModelForTextEncoding if has_decoder_too else transformers.AutoModel
+        return pooled.auto_class(source)
     if spec.scorer == "cross-encoder":
         return transformers.AutoModelForSequenceClassification
-    is_causal_lm = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    if spec.scorer == "vision" or (hasattr(config, "vision_config") and not is_causal_lm):
+    has_text_only_class = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if spec.scorer == "vision" or (hasattr(config, "vision_config") and not has_text_only_class):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
 
-def load_base(source: models.Source, spec: Spec, cfg: Options) -> PreTrainedModel:
+def load_base(source: models.Source, spec: Spec, cfg: LoadConfig) -> PreTrainedModel:
     """The model with the head that `spec` scores by. A cross-encoder that has none gets a new one."""
-    auto = auto_class(source.config, spec)
     if spec.head:
-        model = models.load(source, cfg, auto, read_elsewhere=[pooled.ATTRIBUTE, "pooler"])  # BERT's own is never read
-        head = layouts.load_head(source.folder, spec.head, cfg.allow_pickle)
-        model.add_module(pooled.ATTRIBUTE, head.to(model.device, model.dtype))
-        return model
+        return sbert.load_backbone(source, spec.head, cfg)
+    auto = auto_class(source, spec)
     if spec.scorer != "cross-encoder":
         return models.load(source, cfg, auto)
-    has_head = has_classifier(source.config)
-    if has_head and source.config.num_labels > 2:
+    if source.has_classifier and source.config.num_labels > 2:
         raise UserError(f"--model {source.name} has {source.config.num_labels} labels, and a reranker needs 1 or 2")
-    return models.load(source, cfg, auto, labels=() if has_head else ["relevant"])
+    return models.load(source, cfg, auto, labels=() if source.has_classifier else ["relevant"])
 
 
-class Scorer(nn.Module):
-    """Call it with what `collate` gives. All happens in `forward`, where ZeRO-3 expects a model's parts to be called.
-
-    `cfg` is for a subclass that has flags of its own.
-    """
-
-    def __init__(self, model: nn.Module, builder: InputBuilder, cfg: Settings | None = None) -> None:
-        super().__init__()
-        self.model = model
-        self.builder = builder
-        builder.packer.install(self.base)
-
-    @property
-    def base(self) -> PreTrainedModel:
-        """The transformers model, with any adapter's layers in place."""
-        return models.base(self.model)
-
-    def collate(self, batch: MicroBatch) -> Inputs:
-        """The arguments of `forward`: the model's own `tokens`, and which of its hidden states to `read`."""
-        sequences = [sequence for piece in batch.pieces for sequence in piece.data.sequences]
-        tokens, read = self.builder.packer.collate(sequences)
-        return {"tokens": tokens, "read": read}
-
-
-def relevance(logits: Tensor) -> Tensor:
-    """The score in each row of a classifier's logits: the only one, or of two labels the second less the first."""
-    logits = logits.float()
-    return logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
-
-
-def _again_in_fp32(layer: nn.Linear, args: tuple[Tensor, ...], rounded: Tensor) -> Tensor:
-    return rounded if rounded.dtype == torch.float32 else linear32(args[0], layer.weight, layer.bias)
-
-
-class CrossEncoder(Scorer):
-    """A sequence classifier with one label, or with two, of which the second means relevant."""
-
-    def __init__(self, model: nn.Module, builder: InputBuilder, cfg: Settings | None = None) -> None:
-        super().__init__(model, builder, cfg)
-        _, last_layer = models.last_layer(self.base)
-        last_layer.register_forward_hook(_again_in_fp32)
-        # A causal model's own pooling hunts for the padding id, which a packed row lacks. But code that came with a
-        # model may pool in any way, and is left to do so wherever it can run a batch.
-        is_stock = type(self.base).__module__.startswith("transformers.")
-        can_pad = getattr(builder.packer.config, "pad_token_id", None) is not None
-        self._pools_here = builder.reads_last and hasattr(self.base, "score") and (is_stock or not can_pad)
-
-    def forward(self, tokens: Inputs, read: Index) -> Tensor:
-        """One score for each sequence."""
-        base = self.base
-        if self._pools_here:
-            return relevance(base.score(base.base_model(**tokens).last_hidden_state[read]))
-        return relevance(base(**tokens).logits)
-
-
-class Pooled(Scorer):
-    """A bare backbone, and a `pooled.Head` over its hidden states."""
-
-    def collate(self, batch: MicroBatch) -> Inputs:
-        """Adds which of the states that are read belong to each sequence."""
-        reads = [sequence.read for piece in batch.pieces for sequence in piece.data.sequences]
-        lengths, positions = self.builder.packer.tensors([len(read) for read in reads], np.concatenate(reads))
-        return super().collate(batch) | {"stretches": pooled.Stretches(lengths, positions)}
-
-    def forward(self, tokens: Inputs, read: Index, stretches: pooled.Stretches) -> Tensor:
-        """One score for each sequence."""
-        states = self.base(**tokens).last_hidden_state[read]
-        return relevance(self.base.get_submodule(pooled.ATTRIBUTE)(states, stretches))
-
-
-class _TrainedHead(nn.Linear):
-    """An output head that can give a few words' logits alone. It is still called, so that ZeRO-3 gathers it."""
-
-    def forward(self, input: Tensor, words: Tensor | None = None) -> Tensor:
-        if words is None:
-            return super().forward(input)
-        return linear32(input, self.weight[words], None if self.bias is None else self.bias[words])
-
-
-class _StandIn(nn.Module):
-    """Takes the place of the output head for one call, and gives [1, positions that are read, our words]."""
-
-    def __init__(self, logits_of: Callable[[Tensor], Tensor], read: Index, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.logits_of = logits_of
-        self.read = read
-        self.weight = torch.empty(0, dtype=dtype)  # some models ask their head for its dtype
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return self.logits_of(hidden[self.read])[None]
-
-
-class YesNo(Scorer):
-    """logit(yes) − logit(no) after the template, or in a listwise prompt the logit of each candidate's number.
-
-    The model's own forward runs, so whatever its family does to logits (a cap, a scale) is done to ours. But its
-    head computes only these few words, and only where they are read.
-    """
-
-    def __init__(self, model: nn.Module, builder: InputBuilder, cfg: Settings | None = None) -> None:
-        super().__init__(model, builder, cfg)
-        self.words = [*builder.spec.answers, *builder.spec.numbers]
-        self._word_ids = builder.packer.tensor(self.words)
-        output = self.base.get_output_embeddings()
-        self._head_path = next(name for name, module in self.base.named_modules() if module is output)
-
-        self.rows: tuple[Tensor, Tensor | None] | None = None  # of a frozen head: the words' weights, and any biases
-        head = self._head()
-        if type(head) is not nn.Linear:
-            return
-        if any(parameter.requires_grad for parameter in head.parameters()):
-            head.__class__ = _TrainedHead
-            return
-        with zero.whole(head.parameters()):  # once, so that ZeRO-3 never gathers the head for these few rows
-            weight = head.weight[self.words].to(builder.packer.device)
-            bias = None if head.bias is None else head.bias[self.words].to(builder.packer.device)
-        self.rows = weight, bias
-
-    def _head(self) -> nn.Module:
-        return models.active(self.base.get_submodule(self._head_path))
-
-    def _word_logits(self, hidden: Tensor) -> Tensor:
-        if self.rows:
-            return linear32(hidden, *self.rows)
-        head = self._head()
-        if isinstance(head, _TrainedHead):
-            return head(hidden, self._word_ids)
-        return head(hidden)[:, self._word_ids].float()  # a head of the family's own, or someone's adapter on one
-
-    def collate(self, batch: MicroBatch) -> Inputs:
-        """Adds what to `pick` for each candidate, from a row for each sequence: its score, then the five numbers."""
-        rows: list[int] = []
-        columns: list[int] = []
-        first_row = 0
-        for piece in batch.pieces:
-            part = piece.data
-            for at in range(part.size):
-                rows.append(first_row if part.listed else first_row + at)
-                columns.append(1 + at if part.listed else 0)
-            first_row += len(part.sequences)
-        return super().collate(batch) | {"pick": tuple(self.builder.packer.tensors(rows, columns))}
-
-    def forward(self, tokens: Inputs, read: Index, pick: Index) -> Tensor:
-        """One score for each candidate."""
-        base = self.base
-        if base.config.is_encoder_decoder:  # the answer is the decoder's first token
-            start = torch.full_like(tokens["input_ids"][:, :1], base.config.decoder_start_token_id)
-            tokens = tokens | {"decoder_input_ids": start}
-        twin = with_part(base, self._head_path, _StandIn(self._word_logits, read, base.dtype))
-        logits = type(base).forward(twin, **tokens).logits[0]  # not a call of it: its hooks belong to the original
-        answers = len(self.builder.spec.answers)
-        score = logits[:, :1] - logits[:, 1:2] if answers == 2 else logits[:, :1]
-        return torch.cat([score, logits[:, answers:]], dim=1)[pick]
-
-
-def _with_pictures(model: nn.Module, builder: InputBuilder, cfg: "PictureSettings") -> Scorer:
-    from engine.rerank.vision.scorer import VisionYesNo  # which is built on this module
-
-    return VisionYesNo(model, builder, cfg)
-
-
-SCORERS: dict[str, Callable[..., Scorer]] = {"cross-encoder": CrossEncoder, "yes-no": YesNo, "vision": _with_pictures}
-
-
-def wrap(model: nn.Module, builder: InputBuilder, cfg: Settings) -> Scorer:
+def wrap(model: nn.Module, builder: InputBuilder, cfg: PictureSettings) -> Scorer:
     """The scorer that the builder's spec names, around a model with any adapter in place."""
-    make = Pooled if builder.spec.head else SCORERS[builder.spec.scorer]
-    return make(model, builder, cfg)
+    if builder.spec.head:
+        return Pooled(model, builder)
+    if builder.spec.scorer == "cross-encoder":
+        return CrossEncoder(model, builder)
+    if builder.spec.scorer == "vision":
+        return VisionYesNo(model, builder, cfg)
+    return YesNo(model, builder)

@@ -1,22 +1,21 @@
 """How a query and a document become a model's input and its score: the settings that are saved with the weights."""
 
-import json
 import re
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine import files
-from engine.errors import UserError
+from engine.models.spec_file import SavedSpec
 
-FILE = "zeroloop.json"
 # The fields of a template; any other brace is text. At {break}, tokenising starts anew.
 FIELD = re.compile(r"\{(instruction|query|query_pictures|documents?|break)\}")
 
 
 @dataclass(frozen=True)
-class Spec:
+class Spec(SavedSpec):
     """All that decides the token ids, and what is read of the model. Training, evaluation and export share it."""
+
+    task = "rerank"
 
     scorer: str
     max_length: int
@@ -39,40 +38,10 @@ class Spec:
         """Whether a long query is cut even where its pair fits."""
         return bool(self.max_query_length) or not self.spares_query
 
-    @property
-    def fingerprint(self) -> str:
-        """Stored runs hold this, so a field that is not set must leave it as it is."""
-        return files.digest({name: value for name, value in vars(self).items() if value})[:16]
-
-    def save(self, folder: Path) -> None:
-        """Write it beside the weights in `folder`."""
-        (folder / FILE).write_text(files.to_json({"task": "rerank", **asdict(self)}))
-
-
-def read_json(path: Path, kind: type = dict) -> Any:
-    """A model's file of settings, which holds one `kind` of value. A missing file is an empty one."""
-    try:
-        content = json.loads(path.read_bytes()) if path.exists() else kind()
-    except ValueError as error:
-        raise UserError(f"{path} is no JSON: {error}") from None
-    if not isinstance(content, kind):
-        raise UserError(f"{path} holds a {type(content).__name__} in place of its settings")
-    return content
-
 
 def saved_spec(folder: Path | None) -> dict[str, Any]:
     """The fields of the `Spec` that was saved in `folder`, or {} where there is none."""
-    if folder is None:
-        return {}
-    saved = read_json(folder / FILE)
-    if saved.pop("task", None) != "rerank":
-        return {}
-    unknown = sorted(saved.keys() - {field.name for field in fields(Spec)})
-    if unknown:
-        raise UserError(
-            f"{folder / FILE} sets {', '.join(unknown)}, which this release does not know: upgrade zeroloop"
-        )
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()}
+    return Spec.saved_fields(folder)
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,11 @@ from engine.config import POSITIVE, Settings, flag
 from engine.config.model import read_peft_config
 from engine.errors import UserError
 from engine.models import Source
-from engine.rerank import layouts, published, roles, vision
-from engine.rerank.layouts import Layout
-from engine.rerank.published import CONVENTIONS, Convention
+from engine.rerank import published, vision
+from engine.rerank.published import CONVENTIONS, Convention, Description
 from engine.rerank.spec import FIELD, Prompt, Spec, saved_spec
+from engine.retrieval import sbert
 
-from transformers import PreTrainedConfig
 from transformers.models.auto import modeling_auto
 
 _LONGEST_DEFAULT = 8192  # some rerankers state the 128k positions of their base model, and were trained on far fewer
@@ -124,42 +123,39 @@ def _new_spec(
     if cfg.scorer == "auto":
         published.refuse_if_not_served(name, source)
     is_classifier = adapter is not None and is_classifiers_adapter(Path(adapter))
-    layout = layouts.read(source)
-    if is_classifier and layout and layout.head:  # the adapter brings a head of its own
-        layout = None
+    described = published.describe(source)
+    if is_classifier and described and described.head:  # the adapter brings a head of its own
+        described = None
     convention = CONVENTIONS.get(cfg.template or "") or published.convention(name, source)
 
-    suitable = _suitable_scorers(source.config, layout, pictures)
+    suitable = _suitable_scorers(source, described, pictures)
     wishes = [saved_scorer, "cross-encoder" if is_classifier else None, convention and convention.scorer]
     scorer = next(wish for wish in (*wishes, *suitable) if wish in suitable) if cfg.scorer == "auto" else cfg.scorer
     if scorer not in suitable:
         raise UserError(f"--scorer {scorer} does not suit {source.name}, which is a {suitable[0]} model")
     _refuse_idle_flags(cfg, source, scorer)
 
-    is_reranker = bool(layout or convention) or not _is_language_model(source.config)
-    spec = Spec(scorer, _default_length(source, layout, scorer, is_reranker), spares_query=True, stock_truncation=True)
-    if layout:
-        spec = replace(spec, head=layout.head)
-    is_described = cfg.template or layout or convention or saved_scorer
-    if source.is_decoder and "rerank" in name.lower() and not is_described and cfg.scorer == "auto":
+    is_reranker = bool(described or convention) or not source.is_causal_lm
+    spec = Spec(
+        scorer, _default_length(source, described, scorer, is_reranker), spares_query=True, stock_truncation=True
+    )
+    if described:
+        spec = replace(spec, head=described.head)
+    is_known = cfg.template or described or convention or saved_scorer
+    if source.is_decoder and "rerank" in name.lower() and not is_known and cfg.scorer == "auto":
         raise UserError(
             f"{adapter or source.name} is named like a reranker, and its files don't say how it takes a pair: give its "
             f"model card's input as --template. To use it as a plain model all the same, give --scorer {scorer}"
         )
-    prompt = _first_prompt(cfg, source, scorer, layout, convention)
+    prompt = _first_prompt(cfg, source, scorer, described, convention)
     spec = _with_prompt(spec, prompt)
     if scorer == "cross-encoder":
         return spec
-    if layout and layout.answers and not cfg.answers and cfg.template not in CONVENTIONS:
-        spec = replace(spec, answers=layout.answers)
+    if described and described.answers and not cfg.answers and cfg.template not in CONVENTIONS:
+        spec = replace(spec, answers=described.answers)
     else:
         spec = _with_answers(spec, source, cfg.answers or prompt.answers)
     return _with_listwise(spec, source)
-
-
-def has_classifier(config: PreTrainedConfig) -> bool:
-    """Whether its weights hold a head that classifies sequences."""
-    return _architecture(config).endswith("ForSequenceClassification")
 
 
 def is_classifiers_adapter(folder: Path) -> bool:
@@ -170,26 +166,13 @@ def is_classifiers_adapter(folder: Path) -> bool:
     return config.task_type == "SEQ_CLS" and not config.is_prompt_learning
 
 
-def _architecture(config: PreTrainedConfig) -> str:
-    return (config.architectures or [""])[0]
-
-
-def _is_language_model(config: PreTrainedConfig) -> bool:
-    """Whether its weights are those of a causal LM, which may read pictures or sound too."""
-    architecture = _architecture(config)
-    return (
-        architecture.endswith("ForCausalLM")
-        or architecture in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-        or (hasattr(config, "vision_config") and not has_classifier(config))
-    )
-
-
-def _suitable_scorers(config: PreTrainedConfig, layout: Layout | None, pictures: bool) -> list[str]:
+def _suitable_scorers(source: Source, described: Description | None, pictures: bool) -> list[str]:
     """The scorers that the model's weights allow, the usual one first."""
-    if layout and layout.scorer == "cross-encoder":
+    config = source.config
+    if described and described.scorer == "cross-encoder":
         return ["cross-encoder"]
-    if not _is_language_model(config):
-        generates = config.is_encoder_decoder and not has_classifier(config)
+    if not source.is_causal_lm:
+        generates = config.is_encoder_decoder and not source.has_classifier
         return ["cross-encoder", "yes-no"] if generates else ["cross-encoder"]
     if getattr(config, "vision_config", None) is None:
         return ["yes-no", "cross-encoder"]
@@ -203,7 +186,7 @@ def _refuse_idle_flags(cfg: Scoring, source: Source, scorer: str) -> None:
     def refusal(name: str) -> UserError:
         return UserError(f"{name} has no use with {source.name} as a {scorer} scorer")
 
-    if cfg.template and not source.is_decoder and not roles.model_chat_template(source):
+    if cfg.template and not source.is_decoder and not sbert.model_chat_template(source):
         raise refusal("--template")
     if cfg.answers and scorer == "cross-encoder":
         raise refusal("--answers")
@@ -211,17 +194,17 @@ def _refuse_idle_flags(cfg: Scoring, source: Source, scorer: str) -> None:
         raise refusal("--image-tokens")
 
 
-def _default_length(source: Source, layout: Layout | None, scorer: str, is_reranker: bool) -> int:
+def _default_length(source: Source, described: Description | None, scorer: str, is_reranker: bool) -> int:
     """A reranker or an encoder keeps the length that it was made for. A chat model's says nothing about this task."""
     if not is_reranker:
         return _PICTURE_LENGTH if scorer == "vision" else _CHAT_MODEL_LENGTH
-    if layout and layout.max_length:
-        return min(layout.max_length, _LONGEST_DEFAULT)
+    if described and described.max_length:
+        return min(described.max_length, _LONGEST_DEFAULT)
     return min(source.tokenizer.stock.model_max_length, _LONGEST_DEFAULT)
 
 
 def _first_prompt(
-    cfg: Scoring, source: Source, scorer: str, layout: Layout | None, convention: Convention | None
+    cfg: Scoring, source: Source, scorer: str, described: Description | None, convention: Convention | None
 ) -> Prompt:
     """That of the first source that has one: the flag, the model's files, its name, or our own question."""
     by_name = convention.prompt(source.tokenizer) if convention else None
@@ -231,13 +214,13 @@ def _first_prompt(
 
     if cfg.template:
         return with_its_answers(_flagged_prompt(cfg.template, source))
-    if layout:
-        return with_its_answers(layout.prompt())
+    if described:
+        return with_its_answers(described.prompt())
     if by_name:
         return by_name
     if source.config.is_encoder_decoder and scorer == "yes-no":
         return CONVENTIONS["monot5"].prompt(source.tokenizer)
-    if not _is_language_model(source.config):
+    if not source.is_causal_lm:
         return Prompt(None)
     questions = _questions(scorer)
     template = _as_chat(source, questions.pointwise, scorer)
@@ -273,11 +256,11 @@ def _as_chat(source: Source, body: str, scorer: str) -> str | None:
 
     None where the template has no place for a user's turn.
     """
-    if not roles.model_chat_template(source):
+    if not sbert.model_chat_template(source):
         return source.tokenizer.leading() + body + "\nAnswer:"
     options = {"add_generation_prompt": True, "enable_thinking": False}
     for structured in (scorer == "vision", True):  # some templates for pictures take nothing but a list of parts
-        rendered = roles.Chat(source, structured, options).render({"user": body})
+        rendered = sbert.ChatTemplate(source, structured, options).render({"user": body})
         if body in rendered:
             return rendered
     return None

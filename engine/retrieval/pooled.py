@@ -1,4 +1,4 @@
-"""The head that sentence-transformers puts after a bare backbone: pooling, then small layers down to a score.
+"""A bare backbone with the head that sentence-transformers puts after it: pooling, then a few small layers.
 
 Each layer has the name, the settings and the weights of that library's module. All compute in fp32.
 """
@@ -7,16 +7,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from engine import models
 from engine.errors import UserError
+from engine.models.loading import AutoClass
+from engine.packing import Packer, Tokens
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 ATTRIBUTE = "score"  # under which the backbone holds its head, so that the two train and are saved together
+POOLER = "pooler"  # BERT's own, which is never read
 MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 
 Layer = Mapping[str, Any]  # {"type": …, "config": …}, as in `Spec.head`
+Index = tuple[Tensor, Tensor]  # into the first two axes of a tensor
+Inputs = dict[str, Any]  # the keyword arguments of a call
 
 
 def linear32(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -35,7 +43,7 @@ class _Norm(nn.LayerNorm):
 
 
 @dataclass(frozen=True)
-class Stretches:
+class Segments:
     """Which rows of a flat list of hidden states belong to each sequence."""
 
     lengths: Tensor  # [sequences]
@@ -47,8 +55,8 @@ class _Pooling(nn.Module):
         super().__init__()
         self.modes = _modes(config)
 
-    def forward(self, states: Tensor, stretches: Stretches) -> Tensor:
-        return torch.cat([_pool(mode, states, stretches) for mode in self.modes], dim=1)
+    def forward(self, states: Tensor, segments: Segments) -> Tensor:
+        return torch.cat([_pool(mode, states, segments) for mode in self.modes], dim=1)
 
 
 def _modes(config: Mapping[str, Any]) -> list[str]:
@@ -56,11 +64,11 @@ def _modes(config: Mapping[str, Any]) -> list[str]:
     modes = [named] if isinstance(named, str) else named
     if not modes or not set(modes) <= set(MODES):
         raise UserError(f"its pooling mode is {named}, and zeroloop knows {', '.join(MODES)}")
-    return modes
+    return list(modes)
 
 
-def _pool(mode: str, states: Tensor, stretches: Stretches) -> Tensor:
-    lengths = stretches.lengths
+def _pool(mode: str, states: Tensor, segments: Segments) -> Tensor:
+    lengths = segments.lengths
 
     def reduce(rows: Tensor, how: str) -> Tensor:
         return torch.segment_reduce(rows, how, lengths=lengths, unsafe=True)  # its checks would wait for the device
@@ -70,7 +78,7 @@ def _pool(mode: str, states: Tensor, stretches: Stretches) -> Tensor:
     if mode == "lasttoken":
         return states[lengths.cumsum(0) - 1]
     if mode == "weightedmean":
-        weights = stretches.positions[:, None] + 1.0
+        weights = segments.positions[:, None] + 1.0
         return reduce(states * weights, "sum") / reduce(weights, "sum")
     if mode == "mean_sqrt_len_tokens":
         return reduce(states, "sum") / lengths[:, None].sqrt()
@@ -138,12 +146,70 @@ class Head(nn.Module):
         with torch.device("meta"):
             self.layers = nn.ModuleList(map(_build, layers))
 
-    def forward(self, states: Tensor, stretches: Stretches) -> Tensor:
+    def forward(self, states: Tensor, segments: Segments) -> Tensor:
         """[sequences, labels]."""
         states = states.float()
         for layer in self.layers:
-            states = layer(states, stretches) if isinstance(layer, _Pooling) else layer(states)
+            states = layer(states, segments) if isinstance(layer, _Pooling) else layer(states)
         return states
+
+    def pool_one(self, hidden: Tensor, sequence: Tokens) -> Tensor:
+        """The output for one sequence, from all its hidden states as [length, width]."""
+        read = torch.tensor(sequence.read)
+        return self(hidden[read], Segments(torch.tensor([len(read)]), read))[0]
+
+
+class PackedModel(nn.Module):
+    """A model that takes its batches from a `Packer`. The attribute `model` is in stored weights' names."""
+
+    def __init__(self, model: nn.Module, packer: Packer) -> None:
+        super().__init__()
+        self.model = model
+        self.packer = packer
+        packer.install(self.base)
+
+    @property
+    def base(self) -> PreTrainedModel:
+        """The transformers model, with any adapter's layers in place."""
+        return models.base(self.model)
+
+    def inputs(self, sequences: list[Tokens]) -> Inputs:
+        """The arguments of `forward`: the model's own `tokens`, and which of its hidden states to `read`."""
+        tokens, read = self.packer.collate(sequences)
+        return {"tokens": tokens, "read": read}
+
+
+class PooledModel(PackedModel):
+    """A bare backbone and a `Head` over its hidden states: an embedder, or a reranker whose head ends in a score."""
+
+    @property
+    def head(self) -> nn.Module:
+        """The backbone holds it, so that the two train and are saved together."""
+        return self.base.get_submodule(ATTRIBUTE)
+
+    def inputs(self, sequences: list[Tokens]) -> Inputs:
+        """Adds which of the states that are read belong to each sequence."""
+        reads = [sequence.read for sequence in sequences]
+        lengths, positions = self.packer.tensors([len(read) for read in reads], np.concatenate(reads))
+        return super().inputs(sequences) | {"segments": Segments(lengths, positions)}
+
+    def forward(self, tokens: Inputs, read: Index, segments: Segments) -> Tensor:
+        """[sequences, the head's outputs]."""
+        return self.head(self.base(**tokens).last_hidden_state[read], segments)
+
+
+def auto_class(source: models.Source) -> AutoClass:
+    """The class of transformers that loads the model's backbone."""
+    if source.config.model_type in ("t5", "mt5", "umt5"):
+        return transformers.AutoModelForTextEncoding
+    if source.config.is_encoder_decoder:
+        raise UserError(f"--model {source.name} has an encoder and a decoder, and of those only T5's kin can embed")
+    return transformers.AutoModel
+
+
+def modes(layers: Sequence[Layer]) -> list[str]:
+    """The ways in which a head pools, in the order of their outputs."""
+    return _modes(pooling(layers))
 
 
 def pooling(layers: Sequence[Layer]) -> Mapping[str, Any]:
@@ -158,10 +224,10 @@ def labels(layers: Sequence[Layer]) -> int | None:
 
 def positions_read(layers: Sequence[Layer], first: int, length: int) -> np.ndarray:
     """Those that a head needs of a sequence of `length` tokens, of which it pools from `first` on."""
-    modes = _modes(pooling(layers))
+    used = modes(layers)
     first = min(first, length - 1)
-    if modes == ["cls"]:
+    if used == ["cls"]:
         return np.array([first])
-    if modes == ["lasttoken"]:
+    if used == ["lasttoken"]:
         return np.array([length - 1])
     return np.arange(first, length)

@@ -6,16 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from engine import files, log
-from engine.embed.export import embedder
+from engine.embed import export as embed_export
 from engine.errors import UserError
 from engine.models import adapters, card
 from engine.models import export as merging
-from engine.rerank import export as reranking
-from engine.serving import exported, llama_cpp, onnx, tei, trials, vllm
+from engine.rerank import export as rerank_export
+from engine.retrieval import probe
+from engine.serving import exported, llama_cpp, onnx, tei, vllm
 from engine.serving.exported import CannotServe
 from engine.serving.tasks import task_of
-from engine.sft.export import chat_model
+from engine.sft import export as chat_export
 
+_JOBS: dict[str, Callable[..., merging.Job]] = {
+    "rerank": rerank_export.job,
+    "embed": embed_export.job,
+    "chat": chat_export.job,
+}
 SERVERS = {"vLLM": vllm, "text-embeddings-inference": tei, "llama.cpp": llama_cpp}
 _INTRODUCTION = (
     "Run these commands in this folder. Those for vLLM and text-embeddings-inference follow the servers' source, and "
@@ -72,20 +78,18 @@ def export(
     if with_onnx and task == "chat":
         raise UserError("--onnx is for cross-encoders and embedders: serve a chat model with vLLM or llama.cpp")
 
-    additions: list[Callable[[Path], str]] = []
+    def add_graphs(folder: Path, job: merging.Job) -> str:
+        assert isinstance(job.probe, probe.RetrievalProbe)
+        is_rounded = precision != "fp32" or "quantize" in adapters.base_settings(checkpoint)
+        return onnx.write(folder, job.probe, is_rounded)
+
+    def add_servers(folder: Path, job: merging.Job) -> str:
+        return _serving(folder, trust_remote_code)
+
+    if classifier:
+        settings["classifier"] = True
     if with_onnx:
         onnx.require_libraries()
-        candidates = trials.candidates(data)
-        if task == "embed":
-            trial = trials.of_embedder(checkpoint, candidates, **settings)
-        else:
-            trial = trials.of_reranker(checkpoint, candidates, classifier, **settings)
-        is_rounded = precision != "fp32" or "quantize" in adapters.base_settings(checkpoint)
-        additions.append(lambda folder: onnx.write(folder, trial, is_rounded, trust_remote_code))
-    additions.append(lambda folder: _serving(folder, trust_remote_code))
-
-    if task == "rerank":
-        job = functools.partial(reranking.reranker, str(checkpoint), classifier, **settings)
-    else:
-        job = functools.partial(embedder if task == "embed" else chat_model, str(checkpoint), **settings)
-    merging.export(job, checkpoint, out, precision, additions=additions)
+        settings["for_onnx"] = probe.candidates(data)
+    additions = [add_graphs, add_servers] if with_onnx else [add_servers]
+    merging.export(functools.partial(_JOBS[task], checkpoint, **settings), checkpoint, out, precision, additions)

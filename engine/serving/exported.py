@@ -11,15 +11,14 @@ from engine import distributed, models
 from engine.config import Model
 from engine.embed import layout
 from engine.embed.spec import Spec as EmbedderSpec
-from engine.embed.spec import modes
-from engine.rerank import layouts
-from engine.rerank.spec import Spec, read_json, saved_spec
-from engine.retrieval import pooled
+from engine.models.spec_file import read_json
+from engine.rerank.spec import Spec, saved_spec
+from engine.retrieval import pooled, probe, sbert
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-QUERY = "how do bees make honey"
-DOCUMENTS = ["Bees turn nectar into honey.", "Paris is in France."]
+QUERY = probe.QUERIES[0]
+DOCUMENTS = probe.DOCUMENTS[:2]
 
 
 class CannotServe(Exception):
@@ -82,7 +81,7 @@ class Embedding:
             is_known = layer["type"] in (may_follow if at else ("Pooling",))
             if not is_known or layer["config"].get("use_residual"):
                 raise CannotServe(f"It would not apply this model's {layer['type']} layer as it was trained.")
-        mode, *more = modes(self.spec.head)
+        mode, *more = pooled.modes(self.spec.head)
         if more or mode not in ("cls", "mean", "lasttoken"):
             raise CannotServe("It does not pool as this model does.")
         if self.has_prompts and not pooled.pooling(self.spec.head).get("include_prompt", True):
@@ -101,7 +100,7 @@ class Exported:
     embedding: Embedding | None
 
     @property
-    def family(self) -> str:
+    def model_type(self) -> str:
         """As transformers names it."""
         return self.config["model_type"]
 
@@ -128,7 +127,7 @@ def read(folder: Path, trust_remote_code: bool = False) -> Exported:
     embedding = None
     if not reranker and layout.describes_embedder(folder):
         source = models.fetch(Model(model=str(folder), trust_remote_code=trust_remote_code), distributed.alone("cpu"))
-        embedding = Embedding(layout.read(source), "truncate_dim" in read_json(folder / layouts.MODEL_CONFIG))
+        embedding = Embedding(layout.read(source), "truncate_dim" in sbert.model_config(folder))
     config = read_json(folder / "config.json")
     return Exported(folder, config, tokenizer, Spec(**reranker) if reranker else None, embedding)
 

@@ -1,7 +1,8 @@
 """Serving an export with llama.cpp, whose checkout has the scripts that make its GGUF files."""
 
 from engine import files
-from engine.rerank.spec import FIELD, Spec, read_json
+from engine.models.spec_file import read_json
+from engine.rerank.spec import FIELD, Spec
 from engine.serving.exported import DOCUMENTS, CannotServe, Embedding, Exported, Instructions, ask_chat_model, curl
 
 TEMPLATE_FILE = "llama_cpp_rerank_template.json"
@@ -51,8 +52,8 @@ def _stop_options(model: Exported) -> list[str]:
 
 
 def _embedder(model: Exported, embedding: Embedding) -> Instructions:
-    if model.family not in _EMBEDDERS:
-        raise CannotServe(f"It is not known to embed with {model.family} as sentence-transformers does.")
+    if model.model_type not in _EMBEDDERS:
+        raise CannotServe(f"It is not known to embed with {model.model_type} as sentence-transformers does.")
     serve = _serve(f"--embeddings --pooling {_POOLING[embedding.pooling()]}", _in_one_batch(embedding.max_length))
     ask = curl(_PORT, "/v1/embeddings", {"input": embedding.texts, "embd_normalize": 2 if embedding.normalises else -1})
     note = f"{_CHECKOUT} The server refuses a text of over {embedding.max_length} tokens. {embedding.note}"
@@ -63,14 +64,14 @@ def _reranker(model: Exported, spec: Spec) -> Instructions:
     serve = _serve("--reranking", _in_one_batch(spec.max_length))
     ask = curl(_PORT, "/rerank", {"query": model.query, "documents": DOCUMENTS})
     note = f"{_CHECKOUT} The server refuses a pair of over {spec.max_length} tokens.{model.query_note}"
-    if model.family == "qwen3":
+    if model.model_type == "qwen3":
         start = [*_convert_with_our_template(model, spec), serve]
         return Instructions(start, ask, f"{note} The scores are the sigmoid of the logits that were evaluated.")
-    if model.family == "bert":
+    if model.model_type == "bert":
         raise CannotServe("It would run, with other scores: it leaves out BERT's pooler and the document's token type.")
     if model.config.get("classifier_pooling") == "cls":
         raise CannotServe("Some builds, such as 9222, would pool by the mean where this model reads the first token.")
-    if model.family not in _RERANKERS or spec.template or spec.head:
+    if model.model_type not in _RERANKERS or spec.template or spec.head:
         raise CannotServe("It reranks only with a classifier on RoBERTa, XLM-RoBERTa or ModernBERT, or with Qwen3.")
     return Instructions([_convert(model), serve], ask, f"{note} The scores are logits.")
 

@@ -15,9 +15,8 @@ from pathlib import Path
 from engine import log, models, sampler
 from engine.errors import UserError, require
 from engine.packing import Tokens, pad, padding_id
-from engine.rerank import evaluation, layouts
-from engine.retrieval import pooled
-from engine.serving.trials import Trial
+from engine.rerank import evaluation
+from engine.retrieval.probe import RetrievalProbe
 
 import numpy as np
 import torch
@@ -73,16 +72,16 @@ def _silence() -> Iterator[None]:
         logging.disable(before)
 
 
-def _load(folder: Path, trial: Trial, trust_remote_code: bool) -> _Graph:
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+def _load(folder: Path, probe: RetrievalProbe) -> _Graph:
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=probe.trust_remote_code)
     config.use_cache = False
     model = models.pretrained(
-        trial.auto_class, folder, config=config, dtype=torch.float32, trust_remote_code=trust_remote_code
+        probe.auto_class, folder, config=config, dtype=torch.float32, trust_remote_code=probe.trust_remote_code
     )
     inputs = ["input_ids", "attention_mask"]
-    if trial.sequences[0].types is not None:
+    if probe.sequences[0].types is not None:
         inputs.append("token_type_ids")
-    return _Graph(model, inputs, "last_hidden_state" if trial.head else "logits").eval()
+    return _Graph(model, inputs, probe.output_name).eval()
 
 
 def _write_graphs(graph: _Graph, folder: Path) -> None:
@@ -135,20 +134,20 @@ def _session(path: Path) -> Run:
 
 @dataclass(frozen=True)
 class _Outcome:
-    """A trial under one runtime."""
+    """A probe under one runtime."""
 
     scores: list[list[float]]
     seconds: float  # within the model
 
 
 class _Runner:
-    """Takes a trial's sequences through any runtime, in the same padded batches."""
+    """Takes a probe's sequences through any runtime, in the same padded batches."""
 
-    def __init__(self, trial: Trial, folder: Path, padding: int) -> None:
-        self.trial = trial
+    def __init__(self, probe: RetrievalProbe, folder: Path, padding: int) -> None:
+        self.probe = probe
         self.padding = padding
-        self.head = layouts.load_head(folder, trial.head) if trial.head else None
-        self.calls = sampler.split([(1, len(sequence.ids)) for sequence in trial.sequences], _CALL_TOKENS)
+        self.folder = folder
+        self.calls = sampler.split([(1, len(sequence.ids)) for sequence in probe.sequences], _CALL_TOKENS)
 
     def _inputs(self, sequences: list[Tokens]) -> Inputs:
         types = [np.zeros_like(own.ids) if own.types is None else own.types for own in sequences]
@@ -158,25 +157,25 @@ class _Runner:
             "token_type_ids": pad(types, 0),
         }
 
-    def _row(self, output: Tensor, sequence: Tokens) -> Tensor:
-        if self.head is None:
-            return output
-        read = torch.tensor(sequence.read)
-        return self.head(output[read], pooled.Stretches(torch.tensor([len(read)]), read))[0]
-
     def __call__(self, run: Run) -> _Outcome:
-        sequences = self.trial.sequences
+        sequences = self.probe.sequences
         run(self._inputs(sequences[:1]))  # a first call is slow
-        rows = {}
-        seconds = 0.0
-        for call in self.calls:
-            inputs = self._inputs([sequences[at] for at in call])
-            began = time.perf_counter()
-            outputs = run(inputs)
-            seconds += time.perf_counter() - began
-            for at, output in zip(call, torch.from_numpy(outputs), strict=True):
-                rows[at] = self._row(output, sequences[at])
-        return _Outcome(self.trial.scores(torch.stack([rows[at] for at in sorted(rows)])), seconds)
+        seconds = []
+
+        def outputs() -> Iterator[tuple[int, Tensor]]:
+            for call in self.calls:
+                inputs = self._inputs([sequences[at] for at in call])
+                began = time.perf_counter()
+                batch = run(inputs)
+                seconds.append(time.perf_counter() - began)
+                yield from zip(call, torch.from_numpy(batch), strict=True)
+
+        rows = self.probe.read(self.folder, outputs())
+        return _Outcome(_scores(self.probe, rows), sum(seconds))
+
+
+def _scores(probe: RetrievalProbe, rows: Tensor) -> list[list[float]]:
+    return [scores.tolist() for scores in probe.scores(rows)]
 
 
 def _difference(found: list[list[float]], expected: list[list[float]]) -> float:
@@ -190,44 +189,46 @@ def _refuse_if_far(found: list[list[float]], expected: list[list[float]], tolera
         raise UserError(f"the ONNX graph differs from the checkpoint by {difference:.2g}, so nothing was written")
 
 
-def _ndcg(scores: list[list[float]], trial: Trial) -> float:
+def _ndcg(scores: list[list[float]], probe: RetrievalProbe) -> float:
     metrics = evaluation.Metrics(["nDCG@10"])
-    for group, own in zip(trial.groups, scores, strict=True):
+    for group, own in zip(probe.groups, scores, strict=True):
         metrics.add(group, own)
-    return metrics.result("trial")["nDCG@10"]
+    return metrics.result("probe")["nDCG@10"]
 
 
-def _report(outcomes: Mapping[str, _Outcome], trial: Trial) -> str:
+def _report(outcomes: Mapping[str, _Outcome], probe: RetrievalProbe) -> str:
     """A table in Markdown, with a row for each runtime."""
-    has_labels = any(len(set(group.labels)) > 1 for group in trial.groups)
+    expected = _scores(probe, probe.rows)
+    has_labels = any(len(set(group.labels)) > 1 for group in probe.groups)
     rows = [["Runtime", "Largest difference", "Other best document", "Sequences a second"]]
     if has_labels:
         rows[0].append("nDCG@10")
     for name, outcome in outcomes.items():
-        pairs = zip(outcome.scores, trial.expected, strict=True)
-        changed = sum(np.argmax(found) != np.argmax(expected) for found, expected in pairs)
-        speed = len(trial.sequences) / outcome.seconds
-        difference = _difference(outcome.scores, trial.expected)
-        rows.append([name, f"{difference:.2g}", f"{changed} of {len(trial.groups)}", f"{speed:.1f}"])
+        pairs = zip(outcome.scores, expected, strict=True)
+        changed = sum(np.argmax(found) != np.argmax(wanted) for found, wanted in pairs)
+        speed = len(probe.sequences) / outcome.seconds
+        difference = _difference(outcome.scores, expected)
+        rows.append([name, f"{difference:.2g}", f"{changed} of {len(probe.groups)}", f"{speed:.1f}"])
         if has_labels:
-            rows[-1].append(f"{_ndcg(outcome.scores, trial):.4f}")
+            rows[-1].append(f"{_ndcg(outcome.scores, probe):.4f}")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     table = "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
 
-    pair_count = sum(map(len, trial.expected))
+    pair_count = sum(map(len, expected))
     threads = torch.get_num_threads()
     return f"Against the checkpoint's scores of {pair_count:,} pairs, on the CPU (threads: {threads}):\n\n{table}"
 
 
-def write(folder: Path, trial: Trial, is_rounded: bool = False, trust_remote_code: bool = False) -> str:
+def write(folder: Path, probe: RetrievalProbe, is_rounded: bool = False) -> str:
     """Add the graphs to the export in `folder`, and return a report in Markdown.
 
     A graph in fp32 that scores otherwise than the checkpoint is refused, and one in int8 left out. `is_rounded` says
     that the export itself is only near the checkpoint, as one of them has fewer bits.
     """
-    graph = _load(folder, trial, trust_remote_code)
-    runner = _Runner(trial, folder, padding_id(graph.model.config.get_text_config()) or 0)
+    graph = _load(folder, probe)
+    runner = _Runner(probe, folder, padding_id(graph.model.config.get_text_config()) or 0)
+    expected = _scores(probe, probe.rows)
     outcomes = {"PyTorch": runner(graph.run)}
     with _silence():
         _write_graphs(graph, folder)
@@ -235,10 +236,10 @@ def write(folder: Path, trial: Trial, is_rounded: bool = False, trust_remote_cod
         outcomes[name] = runner(_session(folder / name))
 
     _refuse_if_far(outcomes[GRAPH].scores, outcomes["PyTorch"].scores, _TOLERANCE)
-    _refuse_if_far(outcomes[GRAPH].scores, trial.expected, _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE)
-    report = _report(outcomes, trial)
-    spread = np.ptp(np.concatenate(trial.expected))
-    if not _difference(outcomes[INT8_GRAPH].scores, trial.expected) <= spread * _INT8_TOLERANCE:
+    _refuse_if_far(outcomes[GRAPH].scores, expected, _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE)
+    report = _report(outcomes, probe)
+    spread = np.ptp(np.concatenate(expected))
+    if not _difference(outcomes[INT8_GRAPH].scores, expected) <= spread * _INT8_TOLERANCE:
         for path in folder.glob(f"{INT8_GRAPH}*"):
             path.unlink()
         report += f"\n\nThis model does not bear int8, so {INT8_GRAPH} is left out."

@@ -12,7 +12,8 @@ from engine.data.index import Builder, Rows
 from engine.data.values import BadRow
 from engine.errors import UserError
 from engine.serving import tasks
-from engine.serving.request import Prediction, Predictor, Record, Request
+from engine.serving.request import Request
+from engine.serving.tasks import Prediction, Predictor, Record
 
 import numpy as np
 import orjson

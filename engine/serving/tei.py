@@ -34,17 +34,17 @@ def instructions(model: Exported) -> Instructions:
         note = "With `raw_scores` the scores are logits, and without it their sigmoid." + model.query_note
     else:
         raise CannotServe("It does not generate text.")
-    if model.family not in families:
-        raise CannotServe(f"It has no implementation of {model.family} for this task.")
+    if model.model_type not in families:
+        raise CannotServe(f"It has no implementation of {model.model_type} for this task.")
 
     older = _older_settings(model.config)
     if older:
         config = {**model.config, **older}
-        if model.family in _TWO_BASES:  # from 1.9.2 on it parses the key, and knows no entry for each kind of layer
+        if model.model_type in _TWO_BASES:  # from 1.9.2 on it parses the key, and knows no entry for each kind of layer
             del config["rope_parameters"]
         (model.folder / "config.json").write_text(files.to_json(config), encoding="utf-8")
 
-    if model.family in _ONLY_ON_A_GPU:
+    if model.model_type in _ONLY_ON_A_GPU:
         image = f"--gpus all {_IMAGE}:1.9 --dtype float16"
         note += " It has this family only in fp16."
     else:

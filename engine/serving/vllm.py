@@ -27,11 +27,11 @@ def _serve(model: Exported, *options: str) -> list[str]:
 
 def instructions(model: Exported) -> Instructions:
     """Writes the score template beside the model, where it has one."""
-    is_decoder = model.family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - MODEL_FOR_MASKED_LM_MAPPING_NAMES.keys()
+    is_decoder = model.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - MODEL_FOR_MASKED_LM_MAPPING_NAMES.keys()
     if not model.reranker and not model.embedding:
         return Instructions(_serve(model), ask_chat_model(_PORT, model))
-    if not is_decoder and model.family not in _ENCODERS:
-        raise CannotServe(f"It has no implementation of its own that scores or embeds with {model.family}.")
+    if not is_decoder and model.model_type not in _ENCODERS:
+        raise CannotServe(f"It has no implementation of its own that scores or embeds with {model.model_type}.")
     if model.embedding:
         return _embedder(model, model.embedding)
     assert model.reranker

@@ -87,7 +87,7 @@ def assert_same_vectors(ours, theirs, texts=TEXTS):
 
 
 def exported(checkpoint, out, **settings):
-    exporting.export(lambda: export.embedder(str(checkpoint), **settings), checkpoint, out)
+    exporting.export(lambda: export.job(str(checkpoint), **settings), checkpoint, out)
     return out
 
 
@@ -152,7 +152,7 @@ def test_a_replaced_prompt_does_not_come_back_in_the_export(prompts, model, tmp_
     options = {"prompts": {"passage": "cat ", "all": "sun "}, "default_prompt_name": "all"}
     folder = saved(model("bert"), tmp_path / "model", pooled_by("mean"), **options)
     given = dict(zip(("query_prompt", "document_prompt"), prompts, strict=True))
-    exporting.export(lambda: export.embedder(str(folder), **given), folder, tmp_path / "out")
+    exporting.export(lambda: export.job(str(folder), **given), folder, tmp_path / "out")
     spec = Embedder(tmp_path / "out").spec
     assert (spec.query_prompt, spec.document_prompt, spec.other_prompts["passage"]) == (*prompts, prompts[1])
 

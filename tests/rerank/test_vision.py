@@ -10,8 +10,8 @@ from unittest.mock import patch
 from engine import cli
 from engine.data import pictures
 from engine.errors import UserError
-from engine.rerank import Reranker, tower
-from engine.rerank.vision import loader
+from engine.rerank import Reranker
+from engine.rerank.vision import loader, tower
 
 import numpy as np
 import pytest

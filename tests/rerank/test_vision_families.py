@@ -86,7 +86,7 @@ def test_ids_and_scores_are_the_stock_ones(kind, base, folder):
         )
     if kind != "smolvlm":  # whose marks for rows and columns are many tokens in the tiny vocabulary
         for size in [*SIZES, (1, 200), (200, 1), (3000, 2000)]:
-            assert len(family.layout(*size)) <= family.longest
+            assert len(family.placeholder_ids(*size)) <= family.longest
 
 
 def trains_with_a_frozen_tower(name):

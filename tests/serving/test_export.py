@@ -174,7 +174,7 @@ def test_two_exports_at_once_a_symlink_and_the_umask(model, tmp_path):
 
     def overtaken():
         export_to(tmp_path / "out", folder, "--precision", "bf16")
-        return reranking.reranker(str(folder))
+        return reranking.job(str(folder))
 
     before = os.umask(0o027)
     try:
@@ -210,7 +210,7 @@ def test_a_model_with_towers_is_exported_as_a_text_scorer(kind, tmp_path):
     expected = Reranker(base).score("a cat", DOCUMENTS)
     cli.main(["export", str(base), "--out", str(tmp_path / "whole"), "--classifier"])
     assert Reranker(tmp_path / "whole").score("a cat", DOCUMENTS) == pytest.approx(expected, abs=1e-4)
-    export.export(lambda: reranking.reranker(str(base)), base, tmp_path / "out")
+    export.export(lambda: reranking.job(str(base)), base, tmp_path / "out")
     assert Reranker(tmp_path / "out").score("a cat", DOCUMENTS) == pytest.approx(expected, abs=1e-4)
 
 

@@ -14,8 +14,10 @@ from unittest.mock import patch
 from engine import cli
 from engine.embed import Embedder
 from engine.rerank import Reranker
+from engine.rerank import export as reranking
+from engine.retrieval import probe
 from engine.retrieval.groups import Group, Item
-from engine.serving import exported, onnx, tei, trials
+from engine.serving import exported, onnx, tei
 
 import families
 import numpy as np
@@ -157,7 +159,7 @@ def test_a_wrong_graph_writes_nothing_and_a_poor_int8_one_is_left_out(model, tmp
         export(checkpoint, tmp_path / "out", "--onnx", "--precision", "fp16")
     assert "ONNX graph differs from the checkpoint by 0.02" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
-    scores = np.concatenate(trials.of_reranker(checkpoint, trials.candidates(()), False).expected)
+    scores = np.concatenate(reranking.job(checkpoint, for_onnx=probe.candidates(())).probe.expected)
     with graphs_off_by({"model.onnx": 0, "model_qint8.onnx": 0.3 * float(np.ptp(scores))}):
         export(checkpoint, tmp_path / "out", "--onnx")
     assert [path.name for path in (tmp_path / "out/onnx").iterdir()] == ["model.onnx"]
@@ -380,7 +382,7 @@ def test_llama_cpp_gives_a_chat_models_answer(tmp_path):
 
 def test_plain_pairs_are_checked_against_each_others_documents(tmp_path):
     pairs = [{"query": query, "pos": [document]} for query, document in zip("abc", DOCUMENTS, strict=True)]
-    found = trials.candidates([str(tiny.write(tmp_path / "pairs.jsonl", pairs))])
+    found = probe.candidates([str(tiny.write(tmp_path / "pairs.jsonl", pairs))])
     assert [(group.docs[0].text, group.labels) for group in found] == [(text, [1, 0, 0]) for text in DOCUMENTS]
 
 

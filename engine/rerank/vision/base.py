@@ -36,7 +36,7 @@ def locate(ids: Ids) -> tuple[Ids, Ids]:
     return packed >> _NUMBER_BITS, packed & ((1 << _NUMBER_BITS) - 1)
 
 
-class Family:
+class VisionFamily:
     """Where a model keeps its parts, which tokens a picture becomes, and how its tower and projector are called.
 
     The rest is left to the model's own forward: masks, embedding scales, per-layer inputs, logit caps.
@@ -59,7 +59,7 @@ class Family:
         self.config = source.config
         self.token: int = source.config.image_token_id  # the placeholder for one feature
         self.options: dict[str, Any] = {}  # where we ask the image processor for other than its saved settings
-        self.layout = functools.cache(self._layout)
+        self.placeholder_ids = functools.cache(self._placeholder_ids)
         self.loader: Loader | None = None  # the scorer sets it, as only that knows whether pixels are needed
 
     @property
@@ -69,20 +69,20 @@ class Family:
 
     # Tokens
 
-    def _layout(self, width: int, height: int) -> list[int]:
+    def _placeholder_ids(self, width: int, height: int) -> list[int]:
         """A picture's token ids, with the model's placeholder for each feature."""
         raise NotImplementedError
 
     def ids(self, picture: Picture) -> list[int]:
         """Placeholders become negative ids that name the picture, so that only equal pictures count as a prefix."""
-        ids = np.array(self.layout(picture.width, picture.height))
+        ids = np.array(self.placeholder_ids(picture.width, picture.height))
         places = np.flatnonzero(ids == self.token)
         ids[places] = -1 - (key(picture) << _NUMBER_BITS) - np.arange(len(places))
         return ids.tolist()
 
     def feature_count(self, picture: Picture) -> int:
         """How many of the picture's tokens are features."""
-        return self.layout(picture.width, picture.height).count(self.token)
+        return self.placeholder_ids(picture.width, picture.height).count(self.token)
 
     def positions(self, ids: np.ndarray, shown: list[Picture]) -> np.ndarray | None:
         """A sequence's positions as [axes, length], or None where they are 0, 1, 2, …"""

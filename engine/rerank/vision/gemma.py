@@ -2,14 +2,14 @@
 
 from engine import models
 from engine.errors import UserError
-from engine.rerank.vision.base import Family
+from engine.rerank.vision.base import VisionFamily
 
 from torch import Tensor, nn
 
 _GEMMA4_BUDGETS = (70, 140, 280, 560, 1120)  # those that the model was trained with; its processor takes no other
 
 
-class Gemma3(Family):
+class Gemma3(VisionFamily):
     """Every picture is one square of the same number of tokens, between blank lines."""
 
     tower = "model.vision_tower"
@@ -26,7 +26,7 @@ class Gemma3(Family):
         if budget and budget < self.each:
             raise UserError(f"--image-tokens {budget}: this model takes {self.each} for every picture")
 
-    def _layout(self, width: int, height: int) -> list[int]:
+    def _placeholder_ids(self, width: int, height: int) -> list[int]:
         return [self.config.boi_token_id, *[self.token] * self.each, self.config.eoi_token_id]
 
     def features(self, tower: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
@@ -34,7 +34,7 @@ class Gemma3(Family):
         return tower(pixel_values=inputs["pixel_values"]).last_hidden_state
 
 
-class Gemma4(Family):
+class Gemma4(VisionFamily):
     """A picture keeps its proportions, and is resized to fill one of five budgets."""
 
     tower = "model.vision_tower"
@@ -52,7 +52,7 @@ class Gemma4(Family):
         self.options = {"max_soft_tokens": self.budget}
         self.two_way_attention = self.config.text_config.use_bidirectional_attention is not None
 
-    def _layout(self, width: int, height: int) -> list[int]:
+    def _placeholder_ids(self, width: int, height: int) -> list[int]:
         from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
 
         patch = self.processor.patch_size

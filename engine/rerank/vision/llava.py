@@ -4,14 +4,14 @@ from contextlib import ExitStack
 
 from engine import models
 from engine.errors import UserError
-from engine.rerank.vision.base import Family
+from engine.rerank.vision.base import VisionFamily
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 
-class Llava(Family):
+class Llava(VisionFamily):
     """Every picture takes the same number of tokens, which come from inner layers of the tower."""
 
     tower = "model.vision_tower"
@@ -29,7 +29,7 @@ class Llava(Family):
         if budget and budget < self.longest:
             raise UserError(f"--image-tokens {budget}: this model takes {self.longest} for every picture")
 
-    def _layout(self, width: int, height: int) -> list[int]:
+    def _placeholder_ids(self, width: int, height: int) -> list[int]:
         return [self.token] * self.longest
 
     def features(self, tower: nn.Module, inputs: dict[str, Tensor]) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from engine import models
 from engine.config import POSITIVE, Settings, flag
 from engine.errors import UserError
-from engine.rerank.vision.base import Family
+from engine.rerank.vision.base import VisionFamily
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -58,7 +58,7 @@ class _Part:
         return any(isinstance(module, nn.Linear) for module in inside)
 
 
-def _tower_modules(model: nn.Module, family: Family) -> list[str]:
+def _tower_modules(model: nn.Module, family: VisionFamily) -> list[str]:
     """The tower, without the projectors that lie inside it."""
     if not family.projector.startswith(f"{family.tower}."):
         return [family.tower]
@@ -66,7 +66,7 @@ def _tower_modules(model: nn.Module, family: Family) -> list[str]:
     return [child for child in children if not any(f"{name}.".startswith(f"{child}.") for name in family.projectors)]
 
 
-def choose_parts(model: PreTrainedModel, family: Family | None, settings: Vision, full: bool) -> Parts:
+def choose_parts(model: PreTrainedModel, family: VisionFamily | None, settings: Vision, full: bool) -> Parts:
     """What trains fully and what is frozen. `family` is None for a model that is to read text alone."""
     if family is None:
         if any(getattr(settings, field.name) for field in fields(Vision)):
@@ -86,7 +86,7 @@ def choose_parts(model: PreTrainedModel, family: Family | None, settings: Vision
     return Parts(whole=modules["full"], frozen=modules["frozen"] + for_sound)
 
 
-def part_rates(family: Family | None, settings: Vision) -> dict[str, float | None]:
+def part_rates(family: VisionFamily | None, settings: Vision) -> dict[str, float | None]:
     """Each part's own learning rate, by pattern. Projectors come first, as they may lie inside the tower."""
     if family is None:
         return {}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from engine import models
 from engine.data.pictures import Picture
-from engine.rerank.vision.base import Family, key, locate
+from engine.rerank.vision.base import VisionFamily, key, locate
 
 import numpy as np
 import torch
@@ -41,7 +41,7 @@ class _ByCell(nn.Module):
         return patches.unflatten(0, (-1, self.patches_a_cell))
 
 
-class Qwen2VL(Family):
+class Qwen2VL(VisionFamily):
     """A picture keeps its proportions. The projector lies inside the tower, and positions have three axes."""
 
     tower = "model.visual"
@@ -67,7 +67,7 @@ class Qwen2VL(Family):
         cell = math.sqrt(height * width / self.budget)
         return _Grid(*(min(self.budget, max(1, int(length / cell))) for length in (height, width)))
 
-    def _layout(self, width: int, height: int) -> list[int]:
+    def _placeholder_ids(self, width: int, height: int) -> list[int]:
         features = [self.token] * self._grid(width, height).cells
         return [self.config.vision_start_token_id, *features, self.config.vision_end_token_id]
 
@@ -114,7 +114,7 @@ class LaterQwen(Qwen2VL):
         most = self.budget * self.cell**2
         least = min(most, self.processor.size["shortest_edge"])
         self.options = {"size": {"shortest_edge": least, "longest_edge": most}}  # both are areas, in pixels
-        self.advice = Family.advice
+        self.advice = VisionFamily.advice
 
     @property
     def projectors(self) -> list[str]:

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 from engine import models
-from engine.rerank.vision.base import Family
+from engine.rerank.vision.base import VisionFamily
 
 import transformers
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ _MOST_TILES_ACROSS = 4
 _MARKS_A_TILE = 4  # at most
 
 
-class Idefics3(Family):
+class Idefics3(VisionFamily):
     """A picture is shown whole as one square tile, and with a budget of five tiles or more, also cut into tiles.
 
     A budget below one tile's tokens shrinks the tile.
@@ -50,7 +50,7 @@ class Idefics3(Family):
         kind = SmolVLMImageProcessorPil if self.config.model_type == "smolvlm" else Idefics3ImageProcessorPil
         return kind.from_pretrained(self.source.folder)
 
-    def _layout(self, width: int, height: int) -> list[int]:
+    def _placeholder_ids(self, width: int, height: int) -> list[int]:
         tokenizer = self.source.tokenizer
         # SmolVLM2's own processor needs torchvision for its videos. It lays pictures out as this one does.
         expander = transformers.Idefics3Processor(self.processor, tokenizer.stock, image_seq_len=self.each)

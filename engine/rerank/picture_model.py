@@ -9,10 +9,11 @@ from engine.batches import MicroBatch
 from engine.packing import Path
 from engine.patterns import matches
 from engine.rerank.inputs import PICTURES, InputBuilder
-from engine.rerank.scorers import Index, YesNo
-from engine.rerank.tower import FrozenTower, moved
+from engine.rerank.model import YesNo
 from engine.rerank.vision.base import key, locate
 from engine.rerank.vision.loader import Loader
+from engine.rerank.vision.tower import FrozenTower, moved
+from engine.retrieval.pooled import Index
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 
 OnDevice = Tensor | dict[str, Tensor]  # a picture: a frozen tower's features, or else the tower's inputs
 
-_SIGHT = "zeroloop_sight"  # the keyword under which a `_Sight` passes through the model's own forward
+_IMAGE_INPUTS = "zeroloop_images"  # the keyword under which `ImageInputs` pass through the model's own forward
 _ABOVE_ALL_KEYS = 1 << 62
 
 
@@ -41,22 +42,22 @@ class PictureSettings(Protocol):
 
 
 @dataclass
-class _Sight:
+class ImageInputs:
     """What the pictures of one call add to the language model's inputs."""
 
     is_feature: Tensor  # [rows, length, 1]
     embeddings: Tensor  # [rows, length, width], of which only the features count
     arguments: dict[str, Tensor | list[Tensor]]
-    arrived: bool = False
+    were_used: bool = False
 
 
 def _put_pictures_in(_: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """A hook before the language model, where the model's own forward has embedded the text and made its masks."""
-    sight: _Sight | None = kwargs.pop(_SIGHT, None)
-    if sight:
-        kwargs["inputs_embeds"] = torch.where(sight.is_feature, sight.embeddings, kwargs["inputs_embeds"])
-        kwargs |= sight.arguments
-        sight.arrived = True
+    images: ImageInputs | None = kwargs.pop(_IMAGE_INPUTS, None)
+    if images:
+        kwargs["inputs_embeds"] = torch.where(images.is_feature, images.embeddings, kwargs["inputs_embeds"])
+        kwargs |= images.arguments
+        images.were_used = True
     return args, kwargs
 
 
@@ -99,7 +100,7 @@ class VisionYesNo(YesNo):
         return self.frozen.run(inputs) if self.frozen else moved(inputs, self.loader.device, self.loader.dtype)
 
     @functools.cached_property
-    def _only_sight_trains(self) -> bool:
+    def _only_vision_trains(self) -> bool:
         """Then a call with no picture would have no graph to go back through."""
         trained = (name for name, parameter in self.base.named_parameters() if parameter.requires_grad)
         return all(matches(name, [self.family.tower, *self.family.projectors]) for name in trained)
@@ -107,7 +108,7 @@ class VisionYesNo(YesNo):
     def collate(self, batch: MicroBatch) -> dict[str, Any]:
         """The arguments of `forward`."""
         inputs = super().collate(batch)
-        if PICTURES not in batch.needs and not (self.training and self._only_sight_trains):
+        if PICTURES not in batch.needs and not (self.training and self._only_vision_trains):
             return inputs
         by_key = {key(picture): picture for piece in batch.pieces for picture in piece.data.pictures}
         keys = sorted(by_key)
@@ -120,7 +121,7 @@ class VisionYesNo(YesNo):
             pictures = [moved(loader.get(picture).tensors, loader.device, loader.dtype) for picture in shown]
         first_rows = np.cumsum([0, *map(self.family.feature_count, shown)])
         inputs["pictures"] = pictures or [self._filler]
-        inputs["starts"] = self.builder.packer.tensor(np.array([[*keys, _ABOVE_ALL_KEYS], first_rows]))
+        inputs["starts"] = self.packer.tensor(np.array([[*keys, _ABOVE_ALL_KEYS], first_rows]))
         return inputs
 
     def forward(
@@ -138,13 +139,13 @@ class VisionYesNo(YesNo):
             return super().forward(tokens, read, pick)
         if self.family.two_way_attention and self.family.type_ids:
             tokens[self.family.type_ids] = (ids < 0).long()
-        sight = self._look(ids, pictures, starts)
-        scores = super().forward(tokens | {_SIGHT: sight}, read, pick)
-        if not sight.arrived:
+        images = self._image_inputs(ids, pictures, starts)
+        scores = super().forward(tokens | {_IMAGE_INPUTS: images}, read, pick)
+        if not images.were_used:
             raise RuntimeError(f"{type(self.base).__name__} did not hand the pictures on to its language model")
         return scores
 
-    def _look(self, ids: Tensor, pictures: list[Any], starts: Tensor) -> _Sight:
+    def _image_inputs(self, ids: Tensor, pictures: list[Any], starts: Tensor) -> ImageInputs:
         # One call each of tower and projector, however many pictures this rank has: ZeRO-3 needs the same on all.
         if self.frozen:
             projected = self.family.project(self.base, torch.cat(pictures))
@@ -157,4 +158,4 @@ class VisionYesNo(YesNo):
         embeddings, *extras = (nn.functional.embedding(rows, each) for each in projected)
         is_feature = (ids < 0)[..., None]
         extras = [torch.where(is_feature, extra, 0) for extra in extras]
-        return _Sight(is_feature, embeddings, self.family.language_inputs(extras))
+        return ImageInputs(is_feature, embeddings, self.family.language_inputs(extras))

@@ -5,25 +5,26 @@ from typing import Any
 
 from engine.data.index import Builder, Rows
 from engine.data.values import BadRow, as_text, first_key, shown
-from engine.embed import Embedder
+from engine.embed.embedder import Embedder
 from engine.embed.spec import Kind
 from engine.errors import UserError
 from engine.retrieval import entries, formats
 from engine.retrieval.groups import Group, Item
-from engine.serving.request import Prediction, Record, Request
 
 _DOCUMENT = ("document", "doc", "passage", "positive", "answer")
 _EITHER = (*entries.TEXT, "sentence")
 _BLOCK = 100_000  # so many vectors are in memory at a time
 
 
-class Embeddings:
+class Predictor:
     """A file holds one kind of text, as its field's name or `--embed-as` says."""
 
     names = {*formats.NAMES, *_EITHER}
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, checkpoint: str, embed_as: Kind | None = None, **loading: Any) -> None:
+        self.checkpoint = checkpoint
+        self.embed_as = embed_as
+        self.loading = loading
         self.kinds: set[Kind | None] = set()  # None: the row does not say
 
     def _field(self, record: dict[str, Any]) -> tuple[str, Kind | None]:
@@ -31,7 +32,7 @@ class Embeddings:
         query = first_key(record, entries.QUERY_TEXT)
         document = first_key(record, _DOCUMENT)
         either = first_key(record, _EITHER)
-        asked = self.request.embed_as
+        asked = self.embed_as
         if query and (document or either) and not asked:
             raise BadRow(f"the row has both {query} and {document or either}: choose with --embed-as")
         named = query or document
@@ -45,7 +46,7 @@ class Embeddings:
             return field, asked
         return field, "query" if field == query else "document"
 
-    def read(self, record: Record, place: str, builder: Builder) -> dict[str, str]:
+    def read(self, record: dict[str, Any] | list[Any], place: str, builder: Builder) -> dict[str, str]:
         """A text, after its title if it has one, and its instruction."""
         if isinstance(record, list):
             if len(record) > 1:
@@ -66,9 +67,9 @@ class Embeddings:
         instruction = as_text(record.get("instruction"), "instruction", True) if kind == "query" else ""
         return {"text": entry.text or "", "instruction": instruction}
 
-    def predict(self, inputs: Sequence[Any], rows: Rows) -> Iterator[Prediction]:
+    def predict(self, inputs: Sequence[Any], rows: Rows) -> Iterator[dict[str, Any]]:
         """As `Embedder.encode` gives them."""
-        embedder = Embedder(self.request.checkpoint, base=self.request.base, **self.request.loading)
+        embedder = Embedder(self.checkpoint, **self.loading)
         (kind,) = self.kinds
         spec = embedder.spec
         if kind is None and (spec.query_prompt != spec.document_prompt or spec.lengths):

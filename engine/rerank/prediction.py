@@ -6,15 +6,15 @@ from typing import Any
 from engine.data import pictures
 from engine.data.index import Builder, Rows
 from engine.data.values import BadRow
-from engine.rerank import Reranker, evaluation
+from engine.rerank import evaluation
+from engine.rerank.reranker import Reranker
 from engine.retrieval import entries, formats
 from engine.retrieval.entries import Entry
 from engine.retrieval.groups import Group, Item
-from engine.serving.request import Prediction, Record, Request
 
 
-class Candidates(Sequence[Group]):
-    """What `Scores.read` gave, as groups."""
+class _Groups(Sequence[Group]):
+    """What `Predictor.read` gave, as groups."""
 
     def __init__(self, inputs: Sequence[Any], rows: Rows) -> None:
         self.inputs = inputs
@@ -38,15 +38,17 @@ def _stored(item: Entry, builder: Builder, folder: str) -> dict[str, Any]:
     return {"text": item.text, "pictures": [pictures.add(builder, name, folder) for name in item.images]}
 
 
-class Scores:
+class Predictor:
     """Takes the rows that training takes. Unlike there, those that share a query are not joined."""
 
     names = formats.NAMES
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, checkpoint: str, image_root: str | None = None, **loading: Any) -> None:
+        self.checkpoint = checkpoint
+        self.image_root = image_root
+        self.loading = loading
 
-    def read(self, record: Record, place: str, builder: Builder) -> dict[str, Any]:
+    def read(self, record: dict[str, Any] | list[Any], place: str, builder: Builder) -> dict[str, Any]:
         """A query and its documents."""
         if isinstance(record, list):
             columns = ["query", "document"] if len(record) == 2 else formats.name_columns(record)
@@ -57,15 +59,14 @@ class Scores:
         source = place.rpartition(":")[0]
         is_pair = draft.format == formats.UNLABELLED_PAIRS
         builder.recognised(source, "pairs" if is_pair else "lists of documents")
-        folder = formats.picture_folder(source, self.request.image_root)
+        folder = formats.picture_folder(source, self.image_root)
         items = [_stored(item, builder, folder) for item in (draft.query, *draft.docs)]
         return {"items": items, "instruction": draft.instruction, "is_pair": is_pair}
 
-    def predict(self, inputs: Sequence[Any], rows: Rows) -> Iterator[Prediction]:
+    def predict(self, inputs: Sequence[Any], rows: Rows) -> Iterator[dict[str, Any]]:
         """A row's scores are in the order of its documents, where positives come before negatives."""
-        request = self.request
         has_pictures = rows.db.execute("SELECT 1 FROM pictures").fetchone() is not None
-        reranker = Reranker(request.checkpoint, base=request.base, pictures=has_pictures, **request.loading)
-        scored = evaluation.score(reranker.scorer, Candidates(inputs, rows), reranker.world)
+        reranker = Reranker(self.checkpoint, pictures=has_pictures, **self.loading)
+        scored = evaluation.score(reranker.scorer, _Groups(inputs, rows), reranker.world)
         for at, (_, scores) in enumerate(scored):
             yield {"score": scores[0]} if inputs[at]["is_pair"] else {"scores": scores}

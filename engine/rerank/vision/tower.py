@@ -9,7 +9,7 @@ from pathlib import Path
 
 from engine import files, log, zero
 from engine.data.pictures import Picture
-from engine.rerank.vision.base import Family
+from engine.rerank.vision.base import VisionFamily
 from engine.rerank.vision.loader import Loaded, Loader
 
 import torch
@@ -30,7 +30,7 @@ def moved(inputs: dict[str, Tensor], device: torch.device, dtype: torch.dtype) -
     }
 
 
-def _without_projectors(tower: PreTrainedModel, family: Family, partitioned: bool) -> PreTrainedModel:
+def _without_projectors(tower: PreTrainedModel, family: VisionFamily, partitioned: bool) -> PreTrainedModel:
     """A copy that shares the tower's weights. Collective where ZeRO-3 has partitioned those: it then has its own."""
     substitutes: dict[int, nn.Module | nn.Parameter] = {}  # for `deepcopy`, by the id of the original
     for name, module in tower.named_modules(prefix=family.tower):
@@ -52,7 +52,7 @@ class FrozenTower:
     """
 
     def __init__(
-        self, tower: PreTrainedModel, family: Family, device: torch.device, private: bool, limit_gb: float
+        self, tower: PreTrainedModel, family: VisionFamily, device: torch.device, private: bool, limit_gb: float
     ) -> None:
         self.family = family
         self.device = device
