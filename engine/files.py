@@ -1,4 +1,4 @@
-"""Digests, small text files, outputs that appear whole, and the cache folder."""
+"""Digests, locks, atomic writes, small text files and the cache folder."""
 
 import errno
 import fcntl
@@ -18,8 +18,8 @@ from engine.errors import UserError
 
 import webencodings
 
-STAGED = ".staged-"  # starts the name of a folder in which something is being written
-REPLACED = ".replaced-"  # and of one that is making way for its successor
+STAGED = ".staged-"  # name prefix of a temporary folder that holds a write in progress
+REPLACED = ".replaced-"  # name prefix of an old folder while the new one is renamed into place
 _STAGES = STAGED + "*-" + "[0-9a-f]" * 32
 _LOCK = ".lock"
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
@@ -33,8 +33,12 @@ class WriteError(OSError):
         return str(self.strerror)
 
 
+class LockUnsupported(OSError):
+    """The file system has no locks."""
+
+
 def cache_dir(kind: str) -> Path:
-    """A folder for what can be made again. `ZEROLOOP_CACHE` moves it."""
+    """A folder for data that can be rebuilt. `ZEROLOOP_CACHE` moves it."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "zeroloop"
     folder = Path(os.environ.get("ZEROLOOP_CACHE") or default) / kind
     folder.mkdir(parents=True, exist_ok=True)
@@ -53,7 +57,7 @@ def file_digest(path: Path) -> str:
 
 
 def stamp(path: str | Path) -> str:
-    """Changes whenever the file does."""
+    """A file's size and times, which change whenever it does."""
     try:
         stat = os.stat(path)
     except OSError:
@@ -62,7 +66,7 @@ def stamp(path: str | Path) -> str:
 
 
 def cached_digest(path: Path) -> str:
-    """`file_digest`, computed once for each state of a large file."""
+    """`file_digest` of a large file, cached on disk by its `stamp`. It can't detect silent corruption."""
     note = cache_dir("digests") / digest(path.resolve(), stamp(path))
     if not note.exists():
         write_text(note, file_digest(path))
@@ -70,7 +74,7 @@ def cached_digest(path: Path) -> str:
 
 
 def sync(path: Path) -> None:
-    """Have a file, or a folder's list of names, reach the disk."""
+    """fsync a file or a folder."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -104,31 +108,47 @@ def disk_errors(target: str | Path) -> Iterator[None]:
         raise WriteError(code, f"{os.strerror(code)} while writing {target}") from error
 
 
+def lock(path: Path, wait: bool = True) -> TextIO:
+    """Hold an exclusive lock until the returned file is closed, or its process dies.
+
+    Without `wait`, a lock that another process holds raises `BlockingIOError`, and a file system with no locks raises
+    `LockUnsupported`.
+    """
+    file = path.open("a")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if wait:  # a file system with no locks: go on without one
+            return file
+        file.close()
+        if isinstance(error, BlockingIOError):
+            raise
+        raise LockUnsupported(error.errno, error.strerror) from None
+    return file
+
+
 def sweep(folder: Path, pattern: str = _STAGES) -> None:
-    """Remove the scratch folders that killed processes have left. The lock on one ends with its process."""
+    """Remove the scratch folders that killed processes have left. A live one is locked by its process."""
     _swept.add(folder)
     for leftover in folder.glob(pattern):
-        with suppress(OSError), (leftover / _LOCK).open("a") as lock:  # in use, or another user's
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with suppress(OSError), lock(leftover / _LOCK, wait=False):  # in use, or another user's
             shutil.rmtree(leftover)
 
 
 @contextmanager
 def scratch(folder: Path, name: str) -> Iterator[Path]:
-    """Yield a hidden folder within `folder`. It goes with the block, or after a kill with the next write there."""
+    """Yield a hidden folder within `folder`. It is removed after the block, or after a kill by the next write."""
     if folder not in _swept:  # once a process, as a cache may have a million files
         sweep(folder)
     while True:
         own = folder / f"{STAGED}{name[:40]}-{uuid.uuid4().hex}"
         own.mkdir()
         try:
-            lock = (own / _LOCK).open("w")
+            held = lock(own / _LOCK)
         except FileNotFoundError:  # another process has swept it away before it was locked
             continue
         try:
-            with lock:
-                with suppress(OSError):  # some file systems have no locks
-                    fcntl.flock(lock, fcntl.LOCK_EX)
+            with held:
                 if (own / _LOCK).exists():
                     yield own
                     return
@@ -138,11 +158,10 @@ def scratch(folder: Path, name: str) -> Iterator[Path]:
 
 @contextmanager
 def replacing(path: str | Path, folder: bool = False, overwrite: bool = False) -> Iterator[Path]:
-    """Yield an empty file, or `folder`, that takes the place of `path` once the block has succeeded.
+    """Yield an empty file, or `folder`, that atomically replaces `path` once the block has succeeded.
 
-    So `path` appears whole or not at all. A symlink is written through, and missing parents are made. New files get
-    the user's umask whoever wrote them, and a replaced file keeps its mode. A folder replaces only an empty one, unless
-    `overwrite` says that whatever has the name is ours to remove.
+    A symlink is followed, and missing parents are created. New files get the user's umask whichever library wrote
+    them, and a replaced file keeps its mode. Without `overwrite`, a folder replaces only an empty one.
     """
     if not overwrite:
         check_replaceable(path, folder)
@@ -185,14 +204,14 @@ def _swap(staged: Path, target: Path) -> None:
 
 
 def put_back(target: Path) -> None:
-    """Undo a kill that came when `replacing` had moved `target` away, and its successor not yet in."""
+    """Restore the old `target` if a kill came between the two renames of `replacing`."""
     old = target.with_name(REPLACED + target.name)
     if old.exists() and not target.exists():
         old.rename(target)
 
 
 def remove(path: Path) -> None:
-    """Delete a folder such that half of it never lies under its name."""
+    """Delete a folder atomically: rename it first."""
     with scratch(path.parent, path.name) as own:
         path.rename(own / "old")
 
@@ -227,7 +246,7 @@ def is_stream(path: Path) -> bool:
 
 @contextmanager
 def writing(path: str | Path | None) -> Iterator[TextIO]:
-    """A UTF-8 file that appears whole or not at all, or a stream. With no `path`, what is written is thrown away."""
+    """A UTF-8 file that is written atomically, or a stream. With no `path`, the output is discarded."""
     target = Path(path or os.devnull)
     if is_stream(target):
         descriptor = descriptor_of(target)  # opening it anew would empty a file that the shell appends to
@@ -240,7 +259,7 @@ def writing(path: str | Path | None) -> Iterator[TextIO]:
 
 
 def check_replaceable(named: str | Path, folder: bool = False) -> None:
-    """Refuse now what `replacing` would."""
+    """Raise early if `replacing` would refuse this path."""
     target = Path(os.path.realpath(named))
     if not folder and target.exists() and not target.is_file():
         raise UserError(f"{named} is {'a folder' if target.is_dir() else 'a pipe or a device'}: name a file")
@@ -260,7 +279,7 @@ def read_text(path: str | Path, flag: str) -> str:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Write a file as UTF-8, whole or not at all."""
+    """Write a UTF-8 file atomically."""
     with writing(path) as file:
         file.write(text)
 

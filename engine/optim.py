@@ -13,8 +13,8 @@ from deepspeed import DeepSpeedEngine
 from torch import nn
 from torch.optim import Optimizer
 
-MOST_SKIPS = 5  # updates in a row that may be skipped
-MOST_SKIPS_IN_FP16 = 30  # its loss scaler finds its level by skipping
+MAX_SKIPS = 5  # updates in a row that may be skipped
+MAX_SKIPS_IN_FP16 = 30  # its loss scaler finds its level by skipping
 
 
 def groups(
@@ -60,7 +60,7 @@ def report(engine: DeepSpeedEngine) -> dict[str, float]:
             log.warn_once("a step had a gradient of zero: nothing that trains had any effect on its loss")
         return values
     log.warn(f"step {engine.global_steps}: the gradient is not finite, so the update is skipped")
-    if in_a_row >= (MOST_SKIPS_IN_FP16 if engine.fp16_enabled() else MOST_SKIPS):
+    if in_a_row >= (MAX_SKIPS_IN_FP16 if engine.fp16_enabled() else MAX_SKIPS):
         raise UserError(f"{in_a_row} updates in a row were not finite: lower --lr, or use fp32")
     return values | {"skipped": 1}
 
@@ -68,8 +68,10 @@ def report(engine: DeepSpeedEngine) -> dict[str, float]:
 def _kind(name: str) -> str:
     if "lora_" in name:
         return "LoRA"
-    telling = [part for part in name.split(".") if not re.fullmatch(r"\d+|default|weight|bias|modules_to_save", part)]
-    return telling[-1] if telling else name
+    descriptive = [
+        part for part in name.split(".") if not re.fullmatch(r"\d+|default|weight|bias|modules_to_save", part)
+    ]
+    return descriptive[-1] if descriptive else name
 
 
 def summary(model: nn.Module) -> str:

@@ -48,7 +48,7 @@ def apply_precedence(settings: Mapping[str, Any]) -> tuple[dict[str, Any], list[
 
 
 def defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Where the settings are silent: one epoch, a tenth of it warm-up."""
+    """The defaults for what is not set: one epoch, a tenth of it warm-up."""
     found = {}
     if settings.get("max_steps") is None and settings.get("epochs") is None:
         found["epochs"] = 1.0
@@ -59,7 +59,7 @@ def defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Plan:
-    """The whole of a run's timetable. Step N is the Nth update, counted from 1."""
+    """A run's length and learning-rate schedule. Step N is the Nth update, counted from 1."""
 
     n: int
     batch_size: int

@@ -4,7 +4,6 @@ An *alias* is `first/`, `best/` or `last/`: a self-contained copy of a checkpoin
 """
 
 import difflib
-import fcntl
 import json
 import re
 import shutil
@@ -34,7 +33,7 @@ def checkpoints(folder: Path) -> dict[int, Path]:
 
 
 def aliases(folder: Path) -> list[Path]:
-    """Those that there are."""
+    """The aliases that exist."""
     return [folder / name for name in ALIASES if (folder / name).exists()]
 
 
@@ -45,7 +44,7 @@ def _manifest(path: Path) -> dict[str, Any]:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """A run's settings, or {} where the folder holds no run. The newest manifest stands in for a damaged file."""
+    """A run's settings, or {} where the folder holds no run. If the file is damaged, the newest manifest is used."""
     try:
         config = json.loads((folder / CONFIG).read_bytes())
     except (OSError, ValueError):
@@ -55,7 +54,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def saved_settings(folder: Path) -> dict[str, Any]:
-    """The settings of the run that would be resumed here. An attempt that saved nothing binds nobody."""
+    """The settings of the run that would be resumed here. {} if it has no checkpoint yet."""
     saved = read_config(folder) if checkpoints(folder) or (folder / "last").exists() else {}
     return upgrade.settings(saved) if saved else {}
 
@@ -78,29 +77,27 @@ def _refuse_to_overwrite(folder: Path, owner: str) -> None:
 
 
 def lock(folder: Path, owner: str = CONFIG) -> IO[str]:
-    """Claim the folder until the returned file is closed. The system lifts the lock of a process that dies.
+    """Lock the folder until the returned file is closed, or the process dies.
 
     `owner` is the file that marks it as ours. Without that, it must hold nothing that we would overwrite.
     """
     try:
         folder.mkdir(parents=True, exist_ok=True)
         _refuse_to_overwrite(folder, owner)
-        file = (folder / ".lock").open("w")
+        file = files.lock(folder / ".lock", wait=False)
+    except BlockingIOError:
+        raise UserError(f"another run is live in {folder}: stop it, or choose another --out") from None
+    except files.LockUnsupported as error:
+        log.warn(f"{folder} can't be locked ({error.strerror}): take care that only one run uses it")
+        file = files.lock(folder / ".lock")
     except OSError as error:
         raise UserError(f"--out {folder}: {error.strerror}") from None
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        raise UserError(f"another run is live in {folder}: stop it, or choose another --out") from None
-    except OSError as error:
-        log.warn(f"{folder} can't be locked ({error.strerror}): take care that only one run uses it")
     files.recover(folder)
     return file
 
 
-def newest_whole(folder: Path) -> Path | None:
-    """The checkpoint to resume from. Damaged ones that the run would use are named and set aside, never deleted."""
+def newest_valid(folder: Path) -> Path | None:
+    """The checkpoint to resume from. Damaged ones that the run would use are reported and renamed, never deleted."""
     run_id = read_config(folder).get("run_id")
     steps = {path: step for step, path in checkpoints(folder).items()}
     steps |= {path: _manifest(path).get("step", -1) for path in aliases(folder)}
@@ -172,8 +169,8 @@ def keep_recipe(folder: Path, text: str, step: int) -> None:
                 "\n".join([f"the recipe has changed, and the run goes on under the new one from step {step}", *lines])
             )
     for start, path in copies.items():
-        if start > step:  # it took steps that are now taken again
+        if start > step:  # its steps are about to be repeated
             path.unlink()
-    in_force = [path for start, path in copies.items() if start <= step]
-    if not in_force or in_force[-1].read_text(encoding="utf-8") != text:
+    earlier = [path for start, path in copies.items() if start <= step]
+    if not earlier or earlier[-1].read_text(encoding="utf-8") != text:
         files.write_text(folder / f"recipe-{step}.py", text)

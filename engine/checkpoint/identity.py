@@ -24,7 +24,7 @@ def mismatch(problem: str, remedy: str, is_allowed: bool) -> None:
 class Identity:
     """A run's description. `config.identify` makes one from a recipe's flags.
 
-    A *fingerprint* is a short digest of something's content, so that it is known again at another path.
+    A *fingerprint* is a short digest of something's content, so that it is recognised at another path.
     """
 
     total_steps: int
@@ -32,14 +32,14 @@ class Identity:
     fixed: Collection[str] = ()  # the settings that may not change
     fingerprints: Mapping[str, str] = field(default_factory=dict)  # of what may not change, such as the data
     dev: Mapping[str, str] = field(default_factory=dict)  # the dev sets' fingerprints
-    judging: Collection[str] = ()  # the settings that decide what an evaluation means
+    evaluation_settings: Collection[str] = ()  # the settings that affect evaluation
     project: str = "zeroloop"  # for the trackers
     recipe: str | None = None  # its text
 
     @property
     def evaluation_digest(self) -> str:
         """Two evaluations can be compared only if this is the same for both."""
-        return files.digest(self.dev, {name: self.settings[name] for name in self.judging})
+        return files.digest(self.dev, {name: self.settings[name] for name in self.evaluation_settings})
 
     def lengthens(self, manifest: Mapping[str, Any]) -> bool:
         """Whether this gives more steps to the finished run that wrote `manifest`."""

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from engine import distributed, files, log, optim, state, zero
-from engine.checkpoint import folder, own, store, tensors, writing
+from engine.checkpoint import folder, store, tensors, user_state, writing
 from engine.checkpoint.identity import Identity, mismatch
-from engine.checkpoint.own import Packed
-from engine.checkpoint.standing import Standing
+from engine.checkpoint.run_state import RunState
+from engine.checkpoint.user_state import Serialized
 from engine.distributed import World
 from engine.errors import Stopped, UserError, require
 from engine.log import tracking
@@ -50,7 +50,7 @@ class Checkpoints:
             "total_steps": identity.total_steps,
         }
         self.newest: Path | None = None  # the checkpoint that `resume` loads
-        self.standing = Standing()
+        self.run_state = RunState()
         self.save_seconds = 0.0  # the longest that a save has taken to reach the disk
         self.writing: Future[None] | None = None
         self._engine: DeepSpeedEngine | None = None
@@ -58,8 +58,8 @@ class Checkpoints:
         self._is_finished = False
         self._unknown_metric: str | None = None
         self._remembered: dict[str, object] = {}
-        self._saved = Standing(step=-1)
-        self._saved_own = Packed()
+        self._saved = RunState(step=-1)
+        self._saved_user_state = Serialized()
         self._saved_time = time.monotonic()
         self._background = distributed.background()
         self._cleanup = ExitStack()
@@ -86,7 +86,7 @@ class Checkpoints:
         if resume_from and self.settings.get("init_from") not in (None, resume_from):
             raise UserError("--resume-from and --init-from exclude each other")
         claim.enter_context(folder.lock(self.path))
-        newest = folder.newest_whole(self.path)
+        newest = folder.newest_valid(self.path)
         if newest:
             changes = self.identity.changes_from(store.read_manifest(newest))
             if changes:
@@ -117,14 +117,15 @@ class Checkpoints:
         manifest = self.world.on_main(lambda: store.read_manifest(newest))
         self.settings["run_id"] = manifest["run_id"]
         self.settings["project"] = manifest["settings"]["project"]
-        self.standing = Standing.from_manifest(manifest)
-        if store.FIRST_EACH in manifest["files"]:
-            self.standing.first_each = self.world.on_main(lambda: json.loads((newest / store.FIRST_EACH).read_bytes()))
-        self._saved = self.standing.copy()
-        self._saved_own = self.world.on_main(lambda: tensors.read_own(newest, manifest))
-        self._saved_own.tree.pop(own.ENGINE, None)
+        self.run_state = RunState.from_manifest(manifest)
+        if store.FIRST_BY_EXAMPLE in manifest["files"]:
+            file = newest / store.FIRST_BY_EXAMPLE
+            self.run_state.first_by_example = self.world.on_main(lambda: json.loads(file.read_bytes()))
+        self._saved = self.run_state.copy()
+        self._saved_user_state = self.world.on_main(lambda: tensors.read_user_state(newest, manifest))
+        self._saved_user_state.tree.pop(user_state.ENGINE, None)
         if self.identity.lengthens(manifest):
-            self.standing.ended = False
+            self.run_state.ended = False
             log.warn(
                 f"the run is lengthened to {self.identity.total_steps} steps. "
                 "Its rate now follows the longer schedule, so it may rise again, and the run differs from one that "
@@ -141,16 +142,16 @@ class Checkpoints:
         It is changed in place, so it is a dict, a list, a tensor, or anything with a `state_dict`.
         """
         self._require_entered()
-        own.check_fillable(name, value)
+        user_state.check_fillable(name, value)
         if name in self._remembered:
             raise UserError(f"{name} is remembered already: call remember once, before the loop")
-        if name in self._saved_own.tree:
-            own.fill(value, self._saved_own.get(name, self.world.device))
+        if name in self._saved_user_state.tree:
+            user_state.fill(value, self._saved_user_state.get(name, self.world.device))
         self._remembered[name] = value
         return value
 
     def resume(self, engine: DeepSpeedEngine) -> int:
-        """Take charge of a new engine's state, load the newest checkpoint into it, and return the steps done."""
+        """Load the newest checkpoint into a new engine, and return the number of steps done."""
         self._require_entered()
         if self._engine is not None:
             raise UserError("resume is called once, before the first step")
@@ -168,37 +169,37 @@ class Checkpoints:
             if unused:
                 problem = f"--init-from has weights beside its adapter that this model lacks: {', '.join(unused)}"
                 mismatch(problem, "use the recipe that trained them", self.settings.get("allow_mismatch", False))
-        self.save_seconds = time.monotonic() - began  # until there is a save to go by
-        if not self.newest:  # whatever the weights have been through, this run counts from nothing
+        self.save_seconds = time.monotonic() - began  # an estimate, until a save has been timed
+        if not self.newest:  # a new run starts its counters at zero
             engine.skipped_steps = 0
             engine.skips_in_a_row = 0
-        done = engine.global_steps = self.standing.step
+        done = engine.global_steps = self.run_state.step
         if self.newest:
             log.say(f"this run is finished, at step {done}" if done == self.last_step else f"resuming at step {done}")
         self._check_best()
-        self.world.on_main(self._take_over)
+        self.world.on_main(self._prepare_folder)
         self._engine = engine
         self._saved_time = time.monotonic()
         engine.train()
         return done
 
     def _check_best(self) -> None:
-        standing = self.standing
-        if standing.best and standing.best_basis != self.identity.evaluation_digest:
-            standing.start_best_anew()
-        elif standing.best and not self.world.on_main(lambda: folder.find(self.path, standing.best["step"])):
-            log.warn(f"no whole checkpoint of the best step, {standing.best['step']}, is left, so best starts anew")
-            standing.best = {}
-            standing.metrics = {}
-        standing.best_basis = self.identity.evaluation_digest
+        run_state = self.run_state
+        if run_state.best and run_state.best_basis != self.identity.evaluation_digest:
+            run_state.reset_best()
+        elif run_state.best and not self.world.on_main(lambda: folder.find(self.path, run_state.best["step"])):
+            log.warn(f"no whole checkpoint of the best step, {run_state.best['step']}, is left, so best starts anew")
+            run_state.best = {}
+            run_state.metrics = {}
+        run_state.best_basis = self.identity.evaluation_digest
 
-    def _take_over(self) -> None:
+    def _prepare_folder(self) -> None:
         if self.newest:  # a kill may have come between a checkpoint and its aliases
-            self._tidy(self.standing)
-        else:  # on a resume, new settings bind only once they have led to a checkpoint
+            self._update_aliases_and_prune(self.run_state)
+        else:  # on a resume, new settings are written only with the next checkpoint
             self._write_config()
-        if self.identity.recipe is not None and self.standing.step < self.last_step:
-            folder.keep_recipe(self.path, self.identity.recipe, self.standing.step)
+        if self.identity.recipe is not None and self.run_state.step < self.last_step:
+            folder.keep_recipe(self.path, self.identity.recipe, self.run_state.step)
 
     @property
     def engine(self) -> DeepSpeedEngine:
@@ -210,23 +211,25 @@ class Checkpoints:
     @property
     def last_step(self) -> int:
         """Where the run ends: at its planned length, or where its recipe has ended it."""
-        return self.standing.step if self.standing.ended else self.identity.total_steps
+        return self.run_state.step if self.run_state.ended else self.identity.total_steps
 
     @property
     def history(self) -> log.History:
         """For `log.Metrics`: the run's log as far as the checkpoint that was resumed."""
         step = self.engine.global_steps
-        standing = self.standing
-        return log.History(self.path, self.identity.total_steps, step, standing.metrics, standing.counts, self.settings)
+        run_state = self.run_state
+        return log.History(
+            self.path, self.identity.total_steps, step, run_state.metrics, run_state.counts, self.settings
+        )
 
     @property
     def best_step(self) -> int | None:
-        """That of the best evaluation so far."""
-        return self.standing.best.get("step")
+        """The step of the best evaluation so far."""
+        return self.run_state.best.get("step")
 
     def is_evaluated(self, step: int) -> bool:
         """Whether `record` has had this step's scores, before a resume perhaps."""
-        return step == self.standing.step and bool(self.standing.metrics)
+        return step == self.run_state.step and bool(self.run_state.metrics)
 
     def minutes_since_save(self) -> float:
         """The same number on every rank."""
@@ -253,12 +256,12 @@ class Checkpoints:
     def _advance_to(self, step: int, steps_taken: int) -> None:
         if step != steps_taken:
             raise UserError(f"this is step {step}, but the engine has taken {steps_taken}: call engine.step() first")
-        if step != self.standing.step:
+        if step != self.run_state.step:
             self._refuse_an_unknown_metric()
-        is_leaving_the_best = step != self.standing.step and self.best_step == self.standing.step
+        is_leaving_the_best = step != self.run_state.step and self.best_step == self.run_state.step
         if is_leaving_the_best and self._saved.best.get("step") != self.best_step:
             raise UserError(f"step {self.best_step} was the best, and was not saved: save where best_step is this step")
-        self.standing.advance_to(step)
+        self.run_state.advance_to(step)
 
     def record(
         self, step: int, scores: Mapping[str, float], metric: str | None = None, direction: str = "auto"
@@ -268,26 +271,26 @@ class Checkpoints:
         A `direction` of max or min overrides the one that the score states.
         """
         self._advance_to(step, self.engine.global_steps)
-        has_metric = self.standing.record(self.world.on_main(lambda: dict(scores)), metric, direction)
+        has_metric = self.run_state.record(self.world.on_main(lambda: dict(scores)), metric, direction)
         self._unknown_metric = None if has_metric else metric
 
     def _refuse_an_unknown_metric(self) -> None:
         """Only once the step's evaluation is over, since a later `record` may bring the metric."""
         if self._unknown_metric:
-            raise UserError(f"--best-metric {self._unknown_metric} is not one of {', '.join(self.standing.metrics)}")
+            raise UserError(f"--best-metric {self._unknown_metric} is not one of {', '.join(self.run_state.metrics)}")
 
-    def _pack_own(self) -> Packed:
-        # What an earlier recipe remembered and this one does not is handed on.
-        packed = Packed()
-        for name in self._saved_own.tree.keys() - self._remembered.keys():
-            packed.add(name, self._saved_own.get(name, self.world.device))
+    def _serialize_user_state(self) -> Serialized:
+        # Keep state that an earlier version of the recipe saved, even if this one does not use it.
+        serialized = Serialized()
+        for name in self._saved_user_state.tree.keys() - self._remembered.keys():
+            serialized.add(name, self._saved_user_state.get(name, self.world.device))
         for name, value in self._remembered.items():
-            packed.add(name, value)
-        return packed
+            serialized.add(name, value)
+        return serialized
 
-    def _take_on_main(self) -> tuple[Packed, dict[str, bytes]]:
-        """What rank 0 alone adds to a checkpoint. It is taken in one go, as each meeting of the ranks stalls them."""
-        return self._pack_own(), writing.collect(self.side_files) if self.side_files else {}
+    def _collect_on_main(self) -> tuple[Serialized, dict[str, bytes]]:
+        """What only rank 0 adds to a checkpoint. Collected in one call, since each collective stalls the ranks."""
+        return self._serialize_user_state(), writing.collect(self.side_files) if self.side_files else {}
 
     def save(self, step: int, snapshot: Snapshot) -> None:
         """Checkpoint the step that has just been taken. The gather and the writing go on in the background."""
@@ -295,47 +298,49 @@ class Checkpoints:
             raise UserError("the run is finished, and the model now holds its best weights: save before finish")
         self._refuse_an_unknown_metric()
         self._advance_to(step, min(snapshot.steps_taken, self.engine.global_steps))
-        packed, side_files = self.world.each(self._take_on_main, self.world.rank == 0) or (Packed(), {})
-        if self.standing == self._saved and self.world.on_main(lambda: packed.equals(self._saved_own)):
+        serialized, side_files = self.world.each(self._collect_on_main, self.world.rank == 0) or (Serialized(), {})
+        if self.run_state == self._saved and self.world.on_main(lambda: serialized.equals(self._saved_user_state)):
             return
         self.wait()
-        self._saved = self.standing.copy()
-        self._saved_own = packed if self.world.rank == 0 else self._saved_own
+        self._saved = self.run_state.copy()
+        self._saved_user_state = serialized if self.world.rank == 0 else self._saved_user_state
         self._saved_time = time.monotonic()
-        self.writing = self._writer.submit(self._write, snapshot, self._saved, packed, side_files)
+        self.writing = self._writer.submit(self._write, snapshot, self._saved, serialized, side_files)
         if snapshot.copies is None:  # it is a view of the live state
             self.wait()
 
-    def _write(self, snapshot: Snapshot, standing: Standing, packed: Packed, side_files: dict[str, bytes]) -> None:
+    def _write(
+        self, snapshot: Snapshot, run_state: RunState, serialized: Serialized, side_files: dict[str, bytes]
+    ) -> None:
         began = time.monotonic()
-        whose = {"run_id": self.settings["run_id"], "settings": self.settings}
-        notes = asdict(standing) | whose | {"fingerprints": self.identity.fingerprints}
-        first_each = notes.pop("first_each")
-        if first_each:
-            side_files = side_files | {store.FIRST_EACH: json.dumps(first_each).encode()}
-        target = self.path / f"checkpoint-{standing.step}"
+        run = {"run_id": self.settings["run_id"], "settings": self.settings}
+        notes = asdict(run_state) | run | {"fingerprints": self.identity.fingerprints}
+        first_by_example = notes.pop("first_by_example")
+        if first_by_example:
+            side_files = side_files | {store.FIRST_BY_EXAMPLE: json.dumps(first_by_example).encode()}
+        target = self.path / f"checkpoint-{run_state.step}"
         self._background.on_main(self._sync_metrics)
-        writing.write(snapshot, target, notes, packed, self._background, side_files)
+        writing.write(snapshot, target, notes, serialized, self._background, side_files)
         self._background.on_main(self._write_config)
-        self._background.on_main(lambda: self._tidy(standing))
+        self._background.on_main(lambda: self._update_aliases_and_prune(run_state))
         self.save_seconds = max(self.save_seconds, time.monotonic() - began)
 
     def _sync_metrics(self) -> None:
-        """No checkpoint without the rows that lead up to it."""
+        """The log must reach the disk before the checkpoint does."""
         if (self.path / tracking.METRICS).exists():
             files.sync(self.path / tracking.METRICS)
 
     def _write_config(self) -> None:
         files.write_text(self.path / folder.CONFIG, files.to_json(self.settings))
 
-    def _tidy(self, standing: Standing) -> None:
-        best = standing.best.get("step", standing.step)
-        for step in standing.former_best:  # `best/` may be the only copy that is left of one
+    def _update_aliases_and_prune(self, run_state: RunState) -> None:
+        best = run_state.best.get("step", run_state.step)
+        for step in run_state.former_best:  # `best/` may be the only copy that is left of one
             if not (self.path / f"checkpoint-{step}").exists():
                 folder.point(self.path, f"checkpoint-{step}", step)
-        for alias, step in {"first": 0, "best": best, "last": standing.step}.items():
+        for alias, step in {"first": 0, "best": best, "last": run_state.step}.items():
             folder.point(self.path, alias, step)
-        folder.prune(self.path, self.keep, [best, *standing.former_best])
+        folder.prune(self.path, self.keep, [best, *run_state.former_best])
 
     @property
     def has_failed(self) -> bool:
@@ -343,7 +348,7 @@ class Checkpoints:
         return self.writing is not None and self.writing.done() and self.writing.exception() is not None
 
     def wait(self) -> None:
-        """Until the last save is on disk. A failed one is raised."""
+        """Block until the last save is on disk, and raise its error if it failed."""
         if self.writing is not None:
             self.writing.result()
 
@@ -357,7 +362,7 @@ class Checkpoints:
 
     def finish(self) -> None:
         """The run is over, at whatever step: write `last`, and load the best weights back into the live model."""
-        self.standing.ended = self.engine.global_steps < self.identity.total_steps
+        self.run_state.ended = self.engine.global_steps < self.identity.total_steps
         step = self.save_now()
         if self.best_step not in (None, step):
             tensors.load(self.engine, self.path / "best", optimizer=False)
@@ -366,13 +371,13 @@ class Checkpoints:
     def summary(self) -> str:
         """The outcome in words: the first evaluation beside the best, and where the weights are. Not collective."""
         lines = []
-        if self.standing.ended:
-            lines.append(f"the recipe ended the run at step {self.standing.step} of {self.identity.total_steps}")
-        if self.standing.best:
-            lines.append(f"\n{self.standing.before_and_after()}\n")
-            lines += self.standing.verdicts()
+        if self.run_state.ended:
+            lines.append(f"the recipe ended the run at step {self.run_state.step} of {self.identity.total_steps}")
+        if self.run_state.best:
+            lines.append(f"\n{self.run_state.before_and_after()}\n")
+            lines += self.run_state.verdicts()
         if self.best_step == 0:
-            lines.append(f"warning: step 0 is still the best: training did not improve {self.standing.best['metric']}")
+            lines.append(f"warning: step 0 is still the best: training did not improve {self.run_state.best['metric']}")
         kind = "adapter" if copies.contents(self.engine).is_adapter else "model"
         return "\n".join([*lines, f"the {kind} is in {self.path / 'best'}"])
 

@@ -1,4 +1,4 @@
-"""One checkpoint on disk: staged, sealed with a manifest, committed by a rename, verified before use."""
+"""One checkpoint on disk: written to a temporary folder with a manifest, renamed into place, verified before use."""
 
 import fnmatch
 import itertools
@@ -22,17 +22,17 @@ MANIFEST = "manifest.json"
 ADAPTER = "adapter_model.safetensors"
 BESIDE = "beside.safetensors"  # what trained outside the PEFT or transformers model
 STATE = "state.safetensors"  # the tensors of a loop's own state
-FIRST_EACH = "first_by_example.json"  # the terms of the first evaluation's means
+FIRST_BY_EXAMPLE = "first_by_example.json"  # the first evaluation's per-example values
 OPTIMIZER_FILES = "optimizer*.safetensors"
 _DIGESTS: dict[tuple[int, ...], str] = {}
 
 
 class Damaged(UserError):
-    """A checkpoint is not what was written."""
+    """A checkpoint is incomplete or corrupt."""
 
 
 def own_names(manifest: Mapping[str, Any]) -> set[str]:
-    """The names at the top of a checkpoint that were written with it."""
+    """The top-level names that belong to a checkpoint."""
     return {MANIFEST, *(name.partition("/")[0] for name in manifest["files"])}
 
 
@@ -47,9 +47,9 @@ def foreign(path: Path) -> list[Path]:
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """Yield an empty folder that takes the place of the checkpoint at `target`, whole or not at all.
+    """Yield an empty folder that atomically replaces the checkpoint at `target`.
 
-    What someone has put into the old checkpoint belongs to its weights, so it is neither deleted nor carried over.
+    Files that a user added to the old checkpoint belong to the old weights, so they are moved aside.
     """
     with files.replacing(target, folder=True, overwrite=True) as stage:
         yield stage
@@ -71,7 +71,7 @@ def _set_aside(checkpoint: Path) -> None:
     log.say(f"{checkpoint} is written anew, so what you put there is now in {aside}")
 
 
-def _is_sound(tensor: Tensor) -> bool:
+def _is_finite_and_not_empty(tensor: Tensor) -> bool:
     if not tensor.numel():
         return False
     return not tensor.is_floating_point() or all(end.isfinite() for end in tensor.aminmax())
@@ -80,7 +80,7 @@ def _is_sound(tensor: Tensor) -> bool:
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], must_be_finite: bool = True) -> None:
     """One safetensors file. Weights that are empty or not finite are refused."""
     for name, tensor in tensors.items():
-        if must_be_finite and not _is_sound(tensor):
+        if must_be_finite and not _is_finite_and_not_empty(tensor):
             raise UserError(f"{name} is empty or not finite, so this state is not saved: lower --lr")
     save_file(dict(tensors), path, metadata={"format": "pt"})
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it readable by its owner alone
@@ -93,7 +93,7 @@ def _content_key(path: Path) -> tuple[int, ...]:
 
 
 def _digest(path: Path) -> str:
-    """A process hashes the same bytes once, under whichever of their hard links it meets them."""
+    """`file_digest`, cached by inode, since `best/` and `last/` hard-link a checkpoint's tensors."""
     key = _content_key(path)
     is_small = path.suffix != ".safetensors"  # and perhaps edited by hand, so it is always read again
     if is_small or key not in _DIGESTS:
@@ -102,7 +102,7 @@ def _digest(path: Path) -> str:
 
 
 def entry(path: Path) -> dict[str, Any]:
-    """What a manifest says of a file."""
+    """A file's entry in the manifest."""
     return {"bytes": path.stat().st_size, "sha256": _digest(path)}
 
 
@@ -118,7 +118,7 @@ def seal(stage: Path, manifest: Mapping[str, Any], entries: Mapping[str, Any] | 
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
-    """The manifest of the checkpoint at `path`, of any format that there has been."""
+    """The manifest of the checkpoint at `path`, upgraded to the current format."""
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
         version = manifest["format"]
@@ -133,7 +133,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 
 def verify(path: Path, pattern: str = "*") -> dict[str, Any]:
-    """The manifest of a checkpoint whose files, or those that match, are whole."""
+    """A checkpoint's manifest, after checking the checksums of the files that match."""
     manifest = read_manifest(path)
 
     def check(name: str) -> None:

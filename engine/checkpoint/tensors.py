@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from engine import distributed, files, state, zero
-from engine.checkpoint import own, store, writing
-from engine.checkpoint.own import Packed
+from engine.checkpoint import store, user_state, writing
+from engine.checkpoint.user_state import Serialized
 from engine.errors import UserError
 from engine.state.contents import own_buffers
 
@@ -30,22 +30,22 @@ def save(engine: DeepSpeedEngine, path: str | Path, **notes: object) -> None:
     """
     world = distributed.current()
     world.on_main(lambda: _refuse_a_foreign_folder(Path(path)))
-    packed = Packed()
+    serialized = Serialized()
     plain = {}
     for name, value in notes.items():
-        if own.holds_tensors(value) or name in _RESERVED:
-            packed.add(name, value)
+        if user_state.holds_tensors(value) or name in _RESERVED:
+            serialized.add(name, value)
             continue
         plain[name] = value  # for people and programs that read the manifest
-        with suppress(UserError):  # what can't be packed, such as a path, comes back as text
-            packed.add(name, value)  # JSON alone would change tuples, numpy's numbers and keys that are not text
-    writing.write(state.snapshot(engine), Path(path), plain, packed, world)
+        with suppress(UserError):  # what can't be serialised, such as a path, comes back as text
+            serialized.add(name, value)  # JSON alone would change tuples, numpy's numbers and keys that are not text
+    writing.write(state.snapshot(engine), Path(path), plain, serialized, world)
 
 
-def read_own(path: Path, manifest: Mapping[str, Any]) -> Packed:
-    """The loop's own state in a checkpoint that has been verified. Not collective."""
+def read_user_state(path: Path, manifest: Mapping[str, Any]) -> Serialized:
+    """The user's state in a checkpoint that has been verified. Not collective."""
     tensors = load_file(path / store.STATE) if store.STATE in manifest["files"] else {}
-    return Packed(manifest.get("own", {}), tensors)
+    return Serialized(manifest.get("own", {}), tensors)
 
 
 def _check_optimizer(engine: DeepSpeedEngine, path: Path, manifest: Mapping[str, Any]) -> None:
@@ -110,14 +110,14 @@ def load(engine: DeepSpeedEngine, path: str | Path, optimizer: bool = True, miss
     has_state = len(shapes) > len(saved_masters)
     if optimizer and has_state:
         _check_optimizer(engine, folder, manifest)
-    if optimizer and (has_state or engine.global_steps):  # else both optimizers are as they were made
+    if optimizer and (has_state or engine.global_steps):  # else neither optimizer has any state yet
         shards |= zero.blank_state(engine, shapes)
     for bucket in state.buckets(shards):
         state.scatter(bucket, lambda name: handles[name].get_tensor(name))
     zero.publish_masters(engine)
     if optimizer:
         zero.set_counters(engine, manifest)
-    packed = world.on_main(lambda: read_own(folder, manifest))
-    notes |= {name: packed.get(name, engine.device) for name in packed.tree}
-    _restore_small_state(engine, notes.pop(own.ENGINE, {}), optimizer)
+    serialized = world.on_main(lambda: read_user_state(folder, manifest))
+    notes |= {name: serialized.get(name, engine.device) for name in serialized.tree}
+    _restore_small_state(engine, notes.pop(user_state.ENGINE, {}), optimizer)
     return manifest | notes

@@ -15,7 +15,7 @@ from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-# Entries that a flag stands for.
+# Entries that map to a flag.
 _FLAGS = {
     "zero_optimization.stage": "zero",
     "gradient_clipping": "clip",
@@ -59,7 +59,7 @@ def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _is_sound(name: str, value: Any) -> bool:
+def _is_valid(name: str, value: Any) -> bool:
     if name == "betas":
         return isinstance(value, list) and len(value) == 2 and all(type(beta) in (int, float) for beta in value)
     if name == "zero":
@@ -68,7 +68,7 @@ def _is_sound(name: str, value: Any) -> bool:
 
 
 def _precision(fp16: object, bf16: object) -> str | None:
-    """Each is true, false, "auto", or None where the file is silent. DeepSpeed takes silence for false."""
+    """Each is true, false, "auto", or None where the file omits it, which DeepSpeed takes for false."""
     if fp16 and fp16 != "auto":
         return "fp16"
     if bf16 == "auto" or (fp16 in (None, "auto") and bf16 is None):
@@ -80,7 +80,7 @@ def _take_settings(entries: dict[str, Any], path: str) -> dict[str, Any]:
     """Remove the entries that flags stand for, and return those flags' values."""
     settings = {name: entries.pop(key) for key, name in _FLAGS.items() if key in entries}
     for name, value in settings.items():
-        if not _is_sound(name, value):
+        if not _is_valid(name, value):
             raise UserError(f"--ds-config {path}: {value!r} is no value for {dashed(name)}")
     if "betas" in settings:
         settings["betas"] = tuple(settings["betas"])
@@ -191,8 +191,8 @@ def deepspeed_config(cfg: Options, model: nn.Module | None = None) -> dict[str, 
         passed = {key: value for key, value in file.passed.items() if _applies(key, sharding)}
         _add_entries(config, passed, cfg.ds_config)
         overruled = [f"its value for {dashed(n)}" for n, value in file.settings.items() if getattr(cfg, n) != value]
-        idle = [key for key, value in file.passed.items() if value and key not in passed]
-        ignored = [*file.ignored, *overruled, *idle]
+        inapplicable = [key for key, value in file.passed.items() if value and key not in passed]
+        ignored = [*file.ignored, *overruled, *inapplicable]
         if ignored and model:
             log.warn(f"{cfg.ds_config}: not honoured: {', '.join(ignored)}")
     return config

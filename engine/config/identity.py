@@ -1,4 +1,4 @@
-"""From a recipe's flags to the description by which its run folder knows the run."""
+"""Builds the `Identity` that a run folder checks on resume from a recipe's flags."""
 
 import json
 import os
@@ -24,7 +24,7 @@ class Fingerprinted(Protocol):
 
 
 def _absolute(value: Any) -> Any:
-    """A path flag's value, `NAME=PATH` too, such that it holds from any working directory."""
+    """A path flag's value, `NAME=PATH` too, made absolute."""
     if isinstance(value, list):
         return [_absolute(item) for item in value]
     if not isinstance(value, str):
@@ -57,7 +57,7 @@ def identify(
         fixed=[spec.name for spec in fields(cfg) if not spec.metadata.get("free")],
         fingerprints={name: thing.fingerprint for name, thing in fixed.items()},
         dev={name: thing.fingerprint for name, thing in (dev or {}).items()},
-        judging=[spec.name for spec in fields(cfg) if spec.metadata.get("free") == JUDGES],
+        evaluation_settings=[spec.name for spec in fields(cfg) if spec.metadata.get("free") == JUDGES],
         project=run_path(replace(cfg, out=None)).parent.name,
         recipe=Path(recipe).read_text(encoding="utf-8") if recipe else None,
     )

@@ -10,7 +10,7 @@ Stage = Literal[0, 1, 2, 3]
 USABLE = 0.9  # of a device's memory; the rest is lost between the allocator's blocks
 SCRATCH = 3e9  # bytes set aside: CUDA's context, its kernels' workspaces, and a chunk of a language model's logits
 STATE_SHARE = 0.45  # weights, gradients and optimizer may take this much of a device before they are sharded further
-FEWEST_TOKENS = 4096  # a GPU idles on smaller micro-batches, and recomputing is then the lesser cost
+MIN_TOKENS = 4096  # a GPU idles on smaller micro-batches, and recomputing is then the lesser cost
 TOKEN_STEP = 512  # budgets are multiples of this
 _FP32 = 4
 
@@ -27,7 +27,7 @@ class Footprint:
 
     @classmethod
     def assumed(cls, cfg: Options, parameters: int, width: int, layers: int) -> "Footprint":
-        """For a model that can't be counted: a little more than the hungriest family that has been."""
+        """For a model that can't be counted: an estimate a little above the largest measured family."""
         size = DTYPES[cfg.precision].itemsize
         trained = parameters if cfg.full else parameters / 100
         return cls(parameters * size, trained, layers, saved=45 * width * size, hidden=width * size)
@@ -74,7 +74,7 @@ def _state(cfg: Options, footprint: Footprint, stage: Stage, ranks: int) -> dict
 
 def _lowest_stage(cfg: Options, footprint: Footprint, ranks: int, memory: float) -> Stage:
     """Stage 1 is the fastest: it reduces gradients once a step, where 2 and 3 do so after every micro-batch."""
-    if ranks == 1 and not cfg.offload:  # there is nobody to share with
+    if ranks == 1 and not cfg.offload:  # sharding saves nothing
         return 1
     stages: list[Stage] = [1, 2] if cfg.quantize else [1, 2, 3]
     fitting = (s for s in stages if sum(_state(cfg, footprint, s, ranks).values()) < STATE_SHARE * memory)
@@ -82,20 +82,20 @@ def _lowest_stage(cfg: Options, footprint: Footprint, ranks: int, memory: float)
 
 
 def plan(cfg: Options, footprint: Footprint, ranks: int, memory: float, most_tokens: int | None = None) -> MemoryPlan:
-    """What fits in `memory` bytes a rank, where the flags are silent. `cfg.precision` must not be auto."""
+    """What fits in `memory` bytes a rank, for the flags that are not set. `cfg.precision` must not be auto."""
     stage = _lowest_stage(cfg, footprint, ranks, memory) if cfg.zero is None else cfg.zero
     state = _state(cfg, footprint, stage, ranks)
     room = USABLE * memory - min(SCRATCH, memory / 4) - sum(state.values())
 
     recompute = cfg.grad_checkpoint
     if recompute is None:
-        wanted = max(cfg.micro_tokens or FEWEST_TOKENS, cfg.max_length or 0)  # a sequence is never split
+        wanted = max(cfg.micro_tokens or MIN_TOKENS, cfg.max_length or 0)  # a sequence is never split
         recompute = wanted * footprint.activations(recompute=False) > room
-    a_token = footprint.activations(recompute)
+    bytes_per_token = footprint.activations(recompute)
 
     tokens = cfg.micro_tokens
     if tokens is None:
-        fitting = max(1, int(room / a_token) // TOKEN_STEP) * TOKEN_STEP
+        fitting = max(1, int(room / bytes_per_token) // TOKEN_STEP) * TOKEN_STEP
         tokens = min(fitting, most_tokens or fitting)
-    activations = max(tokens, cfg.max_length or 0) * a_token
+    activations = max(tokens, cfg.max_length or 0) * bytes_per_token
     return MemoryPlan(stage, recompute, tokens, state | {"activations": activations}, memory)

@@ -21,38 +21,38 @@ import torch.distributed as dist
 _WATCH_SECONDS = 1.0
 
 
-class _Ending(NamedTuple):
+class _Exit(NamedTuple):
     code: int
     message: str = ""
 
 
-def _exit(ending: _Ending) -> NoReturn:
+def _exit(status: _Exit) -> NoReturn:
     """Leave without the interpreter's clean-up, which would wait for collectives that can no longer finish."""
     with suppress(OSError):
         sys.stdout.flush()
-        if ending.message:
-            print(ending.message, file=sys.stderr, flush=True)
-    os._exit(ending.code)
+        if status.message:
+            print(status.message, file=sys.stderr, flush=True)
+    os._exit(status.code)
 
 
-def _describe(error: BaseException) -> _Ending:
+def _describe(error: BaseException) -> _Exit:
     if isinstance(error, Stopped):
-        return _Ending(STOPPED, f"{error}; run the same command to go on")
+        return _Exit(STOPPED, f"{error}; run the same command to go on")
     if isinstance(error, KeyboardInterrupt):
-        return _Ending(130, "interrupted")
+        return _Exit(130, "interrupted")
     if isinstance(error, UserError):
-        return _Ending(BAD_INPUT, f"error: {error}")
+        return _Exit(BAD_INPUT, f"error: {error}")
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
         advice = "lower --micro-tokens or --max-length, or try --grad-checkpoint or --zero 3"
         notes = [note for note in getattr(error, "__notes__", ()) if "--micro-tokens" in note]
-        return _Ending(1, f"error: out of memory: {notes[0] if notes else advice}")
+        return _Exit(1, f"error: out of memory: {notes[0] if notes else advice}")
     if isinstance(error, OSError) and error.errno:
-        return _Ending(1, f"error: {error}")
-    return _Ending(1, f"rank {os.environ.get('RANK', 0)} failed:\n" + "".join(traceback.format_exception(error)))
+        return _Exit(1, f"error: {error}")
+    return _Exit(1, f"rank {os.environ.get('RANK', 0)} failed:\n" + "".join(traceback.format_exception(error)))
 
 
-def _lost_contact(world: World) -> _Ending:
-    return _Ending(1, f"error: rank {world.rank} lost contact with rank 0")
+def _lost_contact(world: World) -> _Exit:
+    return _Exit(1, f"error: rank {world.rank} lost contact with rank 0")
 
 
 def _watch(world: World, store: dist.Store, done: threading.Event) -> None:
@@ -60,24 +60,24 @@ def _watch(world: World, store: dist.Store, done: threading.Event) -> None:
     try:
         while not done.wait(_WATCH_SECONDS):
             if store.check(["failed"]):
-                _exit(_Ending(int(store.get("failed"))))
+                _exit(_Exit(int(store.get("failed"))))
     except dist.DistError:
         if not done.wait(2 * _WATCH_SECONDS):
             _exit(_lost_contact(world))
 
 
-def _agree(world: World, store: dist.Store, ending: _Ending) -> _Ending:
-    """The first rank to fail prints its message, and all take its code. Returns what is left for this rank to say."""
+def _agree(world: World, store: dist.Store, status: _Exit) -> _Exit:
+    """The first rank to fail prints its message, and all take its code. Returns this rank's exit."""
     sys.stderr = os.fdopen(os.dup(2), "w")
     with open(os.devnull, "w") as void:  # a store that has gone would log its own stack trace
         os.dup2(void.fileno(), 2)
     try:
         if store.add("failures", 1) == 1:
-            print(ending.message, file=sys.stderr, flush=True)
-            store.set("failed", str(ending.code))
-        agreed = _Ending(int(store.get("failed")))
+            print(status.message, file=sys.stderr, flush=True)
+            store.set("failed", str(status.code))
+        agreed = _Exit(int(store.get("failed")))
     except (dist.DistError, OSError):  # rank 0 has left, and has said why if it could
-        agreed = _lost_contact(world) if ending.code == 1 else _Ending(ending.code)
+        agreed = _lost_contact(world) if status.code == 1 else _Exit(status.code)
     if world.rank == 0:
         time.sleep(1.2 * _WATCH_SECONDS)  # the store lives here, and every watcher is due to read it
     return agreed

@@ -1,4 +1,4 @@
-"""Ending a job that one stuck rank would hold for ever."""
+"""A watchdog that ends a job in which a rank hangs."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ from engine.distributed.world import World
 import torch.distributed as dist
 
 REPORT_SECONDS = 5.0  # how long the ranks have to say how far they got
-_LOOK_SECONDS = 5.0
+_POLL_SECONDS = 5.0
 
 
 def _collectives_entered() -> int:
@@ -40,7 +40,7 @@ class StallWatch:
         if self._thread.is_alive():
             self._thread.join()
 
-    def _find_the_stuck(self) -> None:
+    def _find_stuck_ranks(self) -> None:
         store = self._world.store
         assert store is not None
         store.set(f"entered/{self._world.rank}", str(_collectives_entered()))
@@ -53,7 +53,7 @@ class StallWatch:
         """Wait until no collective has been entered for too long, or until the watch is closed."""
         entered = _collectives_entered()
         since = time.monotonic()
-        while not self._closed.wait(min(_LOOK_SECONDS, self._seconds / 10)):
+        while not self._closed.wait(min(_POLL_SECONDS, self._seconds / 10)):
             if _collectives_entered() != entered:
                 entered = _collectives_entered()
                 since = time.monotonic()
@@ -64,7 +64,7 @@ class StallWatch:
     def _watch(self) -> None:
         if not self._stalls():
             return
-        inquiry = threading.Thread(target=self._find_the_stuck, daemon=True)
+        inquiry = threading.Thread(target=self._find_stuck_ranks, daemon=True)
         inquiry.start()
         inquiry.join(2 * REPORT_SECONDS)
         others = [rank for rank in range(self._world.size) if rank not in self._stuck]
@@ -77,5 +77,7 @@ class StallWatch:
                 flush=True,
             )
         else:
-            time.sleep(REPORT_SECONDS)  # the launcher ends all ranks once one has gone, so the speaker goes first
+            time.sleep(
+                REPORT_SECONDS
+            )  # the launcher ends all ranks once one has gone, so the one that prints exits first
         os._exit(1)

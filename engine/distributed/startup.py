@@ -6,6 +6,7 @@ import gc
 import logging
 import os
 import random
+import socket
 import warnings
 from contextlib import suppress
 from dataclasses import replace
@@ -13,7 +14,6 @@ from datetime import timedelta
 from typing import Protocol
 
 from engine import zero
-from engine.distributed import network
 from engine.distributed.host import usable_cores
 from engine.distributed.world import World, current
 from engine.errors import UserError
@@ -21,6 +21,7 @@ from engine.launching import free_port
 
 import deepspeed
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -45,14 +46,14 @@ def seed_everything(*key: int) -> None:
 
 
 def seed_torch(seed: int) -> None:
-    """`torch.manual_seed` for this rank's device. That takes milliseconds, to queue the seed for absent backends."""
+    """Seed the CPU and this rank's GPU. `torch.manual_seed` takes milliseconds, as it seeds every backend."""
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_available():
         torch.cuda.manual_seed(seed)
 
 
 def quiet() -> None:
-    """Keep the libraries' chatter off the screen, unless `ZEROLOOP_VERBOSE` is set."""
+    """Silence the libraries' logs and warnings, unless `ZEROLOOP_VERBOSE` is set."""
     import transformers  # the stand-alone parts need none of it
 
     if os.environ.get("ZEROLOOP_VERBOSE"):
@@ -73,8 +74,8 @@ def _keep_freed_memory() -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30)
 
 
-def _keep_few_kernels() -> None:
-    """oneDNN makes a bf16 kernel for each row count. Packed rows seldom repeat one, and old ones break up the heap."""
+def _limit_kernel_cache() -> None:
+    """oneDNN makes a bf16 kernel for each row count. Packed rows seldom repeat one, and old ones fragment the heap."""
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # its own cache, and torch's
         os.environ.setdefault(name, "256")
 
@@ -86,8 +87,8 @@ def _tokenise_in_parallel() -> None:
     os.register_at_fork(after_in_child=lambda: os.environ.update(TOKENIZERS_PARALLELISM="false"))
 
 
-def _outlast_the_stall_watch(minutes: float | None) -> None:
-    """NCCL and gloo end a job that waits for 10 and 30 minutes. `--stall-minutes` decides that, and names the rank."""
+def _set_collective_timeout(minutes: float | None) -> None:
+    """Raise NCCL's and gloo's timeouts above `--stall-minutes`, whose watchdog names the stuck rank."""
     timeout = timedelta(minutes=minutes + 10) if minutes else timedelta(days=30)
     c10d = dist.distributed_c10d
     c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = timeout  # for the groups that DeepSpeed makes
@@ -95,8 +96,8 @@ def _outlast_the_stall_watch(minutes: float | None) -> None:
         c10d._set_pg_timeout(timeout)
 
 
-def _meet() -> tuple[dist.Store, int, int]:
-    """The store that the ranks meet at, this rank, and their number."""
+def _rendezvous() -> tuple[dist.Store, int, int]:
+    """The job's store, this rank, and the world size."""
     try:
         store, rank, size = next(dist.rendezvous("env://"))
     except dist.DistNetworkError as error:
@@ -105,6 +106,29 @@ def _meet() -> tuple[dist.Store, int, int]:
         raise UserError(f"port {os.environ['MASTER_PORT']} is busy: give the launcher another --master_port") from None
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun keeps its store across restarts
     return dist.PrefixStore(f"zeroloop-{attempt}", store), rank, size
+
+
+def _own_address_towards(host: str) -> str:
+    family, kind, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)  # for a datagram socket this only looks the route up
+        return probe.getsockname()[0]
+
+
+def _choose_gloo_interface(store: dist.Store, rank: int) -> None:
+    """Collective. Set `GLOO_SOCKET_IFNAME` to the interface that reaches the master, unless the user has set it.
+
+    By default gloo resolves the host's own name, which on Debian and Ubuntu is 127.0.1.1. On the master's host that
+    name may be a loopback address too, so there the route to the last rank decides.
+    """
+    own = _own_address_towards(os.environ["MASTER_ADDR"])
+    if rank == int(os.environ["WORLD_SIZE"]) - 1:
+        store.set("last rank's address", own)
+    if own.startswith("127.") or own == "::1":
+        own = _own_address_towards(store.get("last rank's address").decode())
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(entry.address == own for entry in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
 @functools.cache
@@ -127,10 +151,10 @@ def _join() -> World:
         torch.cuda.set_device(device)
     else:
         _keep_freed_memory()
-        _keep_few_kernels()
-    store, rank, size = _meet()
+        _limit_kernel_cache()
+    store, rank, size = _rendezvous()
     if size > _ranks_on_this_host():
-        network.point_gloo_at_the_master(store, rank)
+        _choose_gloo_interface(store, rank)
     if not dist.is_initialized():
         dist.init_process_group(accelerator.communication_backend_name(), store=store, rank=rank, world_size=size)
     deepspeed.init_distributed(verbose=False)
@@ -141,7 +165,7 @@ def _ranks_on_this_host() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
 
 
-def _share_of_the_cores() -> int:
+def _default_threads() -> int:
     under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ  # which sets OMP_NUM_THREADS to 1 unasked
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]  # it may list a count for each level of nesting
     if outermost.isdigit() and int(outermost) and not under_torchrun:
@@ -152,11 +176,11 @@ def _share_of_the_cores() -> int:
 def start(cfg: Threads | None = None) -> World:
     """Join the job, under `deepspeed`, `torchrun` or plain `python`, and take this rank's share of the cores."""
     if cfg is not None:
-        torch.set_num_threads(cfg.threads or _share_of_the_cores())
+        torch.set_num_threads(cfg.threads or _default_threads())
     if getattr(cfg, "deterministic", False):
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     world = _join()
     if cfg is not None and hasattr(cfg, "stall_minutes"):
-        _outlast_the_stall_watch(cfg.stall_minutes)
+        _set_collective_timeout(cfg.stall_minutes)
     return world

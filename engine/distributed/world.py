@@ -1,4 +1,4 @@
-"""This process's place among the ranks, and the few ways in which they agree. Nothing here changes anything global."""
+"""This process's rank, and the host-side collectives that the engine uses. Nothing here changes global state."""
 
 import functools
 import os
@@ -17,7 +17,7 @@ from torch import Tensor
 T = TypeVar("T")
 
 
-def _portable(error: Exception, rank: int) -> Exception:
+def _picklable(error: Exception, rank: int) -> Exception:
     """A copy of `error` that other ranks can raise, with a note of where it began."""
     try:
         copy = pickle.loads(pickle.dumps(error))
@@ -37,7 +37,7 @@ class World:
     device: torch.device
     store: dist.Store | None
     control: dist.ProcessGroup | None  # on the host, so that waiting on it never stalls a GPU
-    _names: dict[str, int] = field(default_factory=dict, compare=False, repr=False)  # that `total` has met, numbered
+    _names: dict[str, int] = field(default_factory=dict, compare=False, repr=False)  # the keys that `total` has seen
 
     def __deepcopy__(self, memo: dict[int, object]) -> "World":
         return self  # a copy of a model is on the same ranks
@@ -72,7 +72,7 @@ class World:
         new_names = len(values.keys() - self._names.keys())
         *rows, (new_names, _) = self.reduce(torch.tensor([*rows, (new_names, 0)], dtype=torch.float64)).tolist()
         if not new_names:
-            return {name: value for name, (value, givers) in zip(self._names, rows, strict=True) if givers}
+            return {name: value for name, (value, present) in zip(self._names, rows, strict=True) if present}
         for names in self.gather(list(values)):
             for name in names:
                 self._names.setdefault(name, len(self._names))
@@ -87,7 +87,7 @@ class World:
         except Exception as error:
             failure = error
         if self.greatest(failure is not None):
-            failures = self.gather(None if failure is None else _portable(failure, self.rank))
+            failures = self.gather(None if failure is None else _picklable(failure, self.rank))
             raise failure or next(error for error in failures if error is not None)
         return result
 
@@ -129,10 +129,10 @@ def current() -> World:
 
 
 @functools.cache
-def _beside(_: weakref.ref[dist.ProcessGroup]) -> World:
+def _background_of_group(_: weakref.ref[dist.ProcessGroup]) -> World:
     return replace(current(), control=_host_group(), _names={})
 
 
 def background() -> World:
     """Collective. The same ranks on a group of their own, for a thread whose collectives run beside the loop's."""
-    return _beside(weakref.ref(dist.group.WORLD)) if dist.is_initialized() else alone("cpu")
+    return _background_of_group(weakref.ref(dist.group.WORLD)) if dist.is_initialized() else alone("cpu")

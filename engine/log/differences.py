@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-LEVEL = 0.05  # the p-value below which a difference is told from noise; the intervals are of 1 - LEVEL
+LEVEL = 0.05  # the significance level; confidence intervals cover 1 - LEVEL
 # By chance alone, five examples all move the same way once in 16 times, whatever the t-test makes of their sizes.
 FEWEST_CHANGES = 6
 _DECIMALS = 12  # beyond these, a change is rounding
@@ -26,12 +26,12 @@ class Difference:
 
     @property
     def change(self) -> float:
-        """After, less before."""
+        """After minus before."""
         return self.after - self.before
 
     @property
     def is_clear(self) -> bool:
-        """Whether it can be told from noise."""
+        """Whether it is significant."""
         return self.p is not None and self.p < LEVEL and self.rises + self.falls >= FEWEST_CHANGES
 
     @property
@@ -57,7 +57,7 @@ class Difference:
 
 
 def changes(before: Sequence[float], after: Sequence[float]) -> np.ndarray:
-    """For each example, after less before."""
+    """For each example, after minus before."""
     return np.subtract(after, before, dtype=np.float64).round(_DECIMALS)
 
 
@@ -67,22 +67,22 @@ def paired(before: Sequence[float], after: Sequence[float]) -> Difference:
 
     if len(before) != len(after) or not len(before):
         raise ValueError(f"{len(before)} values can't be paired with {len(after)}")
-    moves = changes(before, after)
+    deltas = changes(before, after)
     low = high = p = None
-    if np.ptp(moves) > 0:
-        test = stats.ttest_1samp(moves, 0)
+    if np.ptp(deltas) > 0:
+        test = stats.ttest_1samp(deltas, 0)
         low, high = map(float, test.confidence_interval(1 - LEVEL))
         p = float(test.pvalue)
-    elif len(moves) > 1:  # the test would divide by a spread of 0
-        low = high = float(moves[0])
-        p = 0.0 if moves[0] else 1.0
+    elif len(deltas) > 1:  # the test would divide by a spread of 0
+        low = high = float(deltas[0])
+        p = 0.0 if deltas[0] else 1.0
     return Difference(
         before=float(np.mean(before)),
         after=float(np.mean(after)),
         low=low,
         high=high,
         p=p,
-        rises=int(np.sum(moves > 0)),
-        ties=int(np.sum(moves == 0)),
-        falls=int(np.sum(moves < 0)),
+        rises=int(np.sum(deltas > 0)),
+        ties=int(np.sum(deltas == 0)),
+        falls=int(np.sum(deltas < 0)),
     )

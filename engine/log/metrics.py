@@ -22,7 +22,7 @@ class History:
     step: int = 0  # rows after this one are dropped: the steps are about to be taken again
     evaluation: Mapping[str, float] = field(default_factory=dict)  # of that step, if it had one
     counts: dict[str, int] = field(default_factory=dict)  # of the whole run so far; `Metrics` adds to it
-    settings: Mapping[str, Any] = field(default_factory=dict)  # for the trackers, which `log` in here names
+    settings: Mapping[str, Any] = field(default_factory=dict)  # for the trackers; its `log` key names them
 
 
 class Metrics:
@@ -53,7 +53,7 @@ class Metrics:
             self._sums[name] = self._sums.get(name, 0.0) + number
 
     def discard(self) -> None:
-        """Forget what was added for a step that is to be taken again."""
+        """Drop the sums of a step that will be retried."""
         self._sums.clear()
 
     def log(self, step: int, counts: Mapping[str, int], lr: float, **values: float) -> dict[str, float]:
@@ -82,7 +82,7 @@ class Metrics:
         self.progress.restart_clock()
 
     def say_what_was_cut(self) -> None:
-        """Print the run's counts, if it has any but that of the tokens."""
+        """Print the run's truncation counts, if there are any."""
         counts = dict(self.history.counts)
         tokens = counts.pop("tokens", 0)
         if counts:

@@ -5,10 +5,10 @@ from typing import Self, SupportsFloat
 
 
 class Score(float):
-    """A value of an evaluation. One that is a mean can keep its terms, by which a gain is told from noise."""
+    """A metric's value. A mean can keep its per-example values, for a paired significance test."""
 
     each: tuple[float, ...]  # the value of each example, in the same order at every evaluation; () where unknown
-    baselines: Mapping[str, "Score"]  # by name, what others reach on the same examples
+    baselines: Mapping[str, "Score"]  # other systems' scores on the same examples, by name
 
     def __new__(cls, value: SupportsFloat | str = 0.0) -> Self:
         score = super().__new__(cls, value)

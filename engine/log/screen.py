@@ -11,11 +11,12 @@ from typing import ClassVar
 from tqdm import tqdm
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {n}/{total} [{remaining} left{postfix}]"
+_LINE = "{desc} {n}/{total}{postfix}, {remaining} left"
 _LINE_SECONDS = 30
 
 
 def is_main() -> bool:
-    """Whether this is the process that speaks for the job."""
+    """Whether this is rank 0, which prints for the job."""
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -23,7 +24,7 @@ def say(text: str) -> None:
     """Print once for the whole job, above any progress bar."""
     if is_main():
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-        with suppress(OSError):  # a closed terminal must not cost the run, nor one that lacks a character
+        with suppress(OSError):  # a closed terminal must not end the run
             tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding))
             sys.stdout.flush()
 
@@ -63,7 +64,7 @@ def records(rows: Sequence[Mapping[str, object]]) -> str:
 
 
 class Progress:
-    """A bar on a terminal, and a plain line every half minute in a log file. An inner one borrows the outer's bar."""
+    """tqdm's bar on a terminal, and a line every 30 seconds in a log file. A nested one shows on the outer bar."""
 
     outer: ClassVar["tqdm | None"] = None
 
@@ -95,12 +96,12 @@ class Progress:
 
     def _print_line(self, note: str) -> None:
         self.printed = time.monotonic()
-        seconds_a_unit = (self.printed - self.began) / max(1, self.done - self.start)
-        left = tqdm.format_interval(seconds_a_unit * (self.total - self.done))
-        say(", ".join(filter(None, [f"{self.label} {self.done}/{self.total}", note, f"{left} left"])))
+        elapsed = self.printed - self.began
+        options = {"prefix": self.label, "postfix": note, "initial": self.start, "bar_format": _LINE}
+        say(tqdm.format_meter(self.done, self.total, elapsed, **options))
 
     def restart_clock(self) -> None:
-        """What came before the first unit of work says nothing about the time left."""
+        """Leave start-up time out of the estimate of the time left."""
         if self.done == self.start:
             self.began = time.monotonic()
             if self.bar is not None:

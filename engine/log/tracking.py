@@ -16,7 +16,7 @@ CLIENTS = {"tensorboard": "torch.utils.tensorboard", "wandb": "wandb"}  # the mo
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """The rows of a run's metrics.jsonl, less a last line that a kill cut short. Those of steps have `lr`."""
+    """The rows of a run's metrics.jsonl, without a last line that a kill truncated. Training rows have `lr`."""
     path = folder / METRICS
     if not path.exists():
         return []

@@ -89,5 +89,5 @@ def _stored(out: Path) -> dict[str, Any] | None:
 
 
 def save(out: Path, definition: dict[str, Any]) -> None:
-    """Write what `settle` returned. From here on it binds the folder."""
+    """Write what `settle` returned. Later launches in this folder must match it."""
     files.write_text(out / FILE, files.to_json(definition))

@@ -84,14 +84,14 @@ def _cause(error: Exception) -> str:
 
 
 def _forget(results: list["Result"], out: Path) -> None:
-    """Remove a search that has saved nothing, so that a mended command may start anew in its folder."""
+    """Remove a search that has saved nothing, so that a corrected command can reuse its folder."""
     for experiment, filesystem in {str(Path(result.path).parent): result.filesystem for result in results}.items():
         filesystem.delete_dir(experiment)
     (out / definition.FILE).unlink()
 
 
 def _publish(best: _Evaluation, target: Path) -> dict[str, Any]:
-    """Copy its checkpoint to `target`, whole or not at all. Returns the settings that its run resolved."""
+    """Copy its checkpoint to `target` atomically. Returns the settings that its run resolved."""
     with best.run.as_directory() as run, store.replacing(target) as stage:
         checkpoint = Path(run, f"checkpoint-{best.report['step']}")
         store.verify(checkpoint)

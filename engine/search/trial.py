@@ -147,7 +147,7 @@ class _Reporter:
             self.reported = needed
 
     def _evaluations_up_to(self, step: int) -> int:
-        """ASHA's clock: those after step 0, up to the one at `step`, which may not be in the log yet."""
+        """ASHA's time unit: the evaluations after step 0, up to the one at `step`, which may not be in the log yet."""
         *lines, _unfinished = (self.run / "metrics.jsonl").read_bytes().split(b"\n")
         evaluated = {row["step"] for row in map(json.loads, lines) if "lr" not in row} | {step}
         return sum(0 < one <= step for one in evaluated)

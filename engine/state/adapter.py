@@ -1,4 +1,4 @@
-"""The extractor: what has trained, out of a model at any ZeRO stage. No frozen weight is touched."""
+"""Gathers the trained weights of a model at any ZeRO stage. No frozen weight is touched."""
 
 from __future__ import annotations
 
@@ -22,17 +22,17 @@ if TYPE_CHECKING:
 PROMPT = "prompt_embeddings"  # PEFT's key for a tuned prompt's vectors
 
 
-class _Place(NamedTuple):
+class _Location(NamedTuple):
     owner: nn.Module
     attribute: str
 
 
-class _Found(NamedTuple):
+class _CachedLocations(NamedTuple):
     adapters: object  # which adapters the model had
-    places: dict[str, _Place]
+    locations: dict[str, _Location]
 
 
-_FOUND: weakref.WeakKeyDictionary[nn.Module, _Found] = weakref.WeakKeyDictionary()
+_LOCATIONS: weakref.WeakKeyDictionary[nn.Module, _CachedLocations] = weakref.WeakKeyDictionary()
 
 
 def is_peft(module: nn.Module) -> bool:
@@ -54,37 +54,37 @@ def shipped_model(module: nn.Module) -> PeftModel | PreTrainedModel | None:
     return next((model for model in models if model is not None), None)
 
 
-def _find_places(model: PeftModel) -> dict[str, _Place]:
-    """Ask PEFT which tensors go into its file, by showing it a stand-in for each."""
+def _find_locations(model: PeftModel) -> dict[str, _Location]:
+    """Ask PEFT which tensors go into its file, by passing it a placeholder for each."""
     from peft import get_peft_model_state_dict
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
     names = {name for layer in layers for name in layer._all_available_adapter_names()}
     others = (names | set(model.peft_config)) - {model.active_adapter}  # such as a teacher's
-    stand_ins = {}
-    places = {}
+    placeholders = {}
+    locations = {}
     for path, owner in model.named_modules(remove_duplicate=False):
         parent, _, last = path.rpartition(".")
         if last in others and isinstance(model.get_submodule(parent), nn.ModuleDict):
             continue
         for attribute, _ in (*owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False)):
             if not (attribute in others and isinstance(owner, nn.ParameterDict)):
-                stand_in = stand_ins[f"{path}.{attribute}"] = torch.zeros(1)
-                places[id(stand_in)] = _Place(owner, attribute)
-    idle = copy.copy(model)
-    idle.get_prompt_embedding_to_save = lambda adapter_name: torch.zeros(1)  # PEFT's own would run the model
-    chosen = get_peft_model_state_dict(idle, stand_ins, model.active_adapter, save_embedding_layers=False)
-    return {key: places[id(stand_in)] for key, stand_in in chosen.items() if key != PROMPT}
+                placeholder = placeholders[f"{path}.{attribute}"] = torch.zeros(1)
+                locations[id(placeholder)] = _Location(owner, attribute)
+    shallow = copy.copy(model)
+    shallow.get_prompt_embedding_to_save = lambda adapter_name: torch.zeros(1)  # PEFT's own would run the model
+    chosen = get_peft_model_state_dict(shallow, placeholders, model.active_adapter, save_embedding_layers=False)
+    return {key: locations[id(placeholder)] for key, placeholder in chosen.items() if key != PROMPT}
 
 
 def adapter_parameters(model: PeftModel) -> dict[str, Tensor]:
     """The live tensors of the active adapter, under the keys of PEFT's own file. Not collective."""
     # Walking the model takes longer than the gather, so that is done once for a set of adapters.
     adapters = model.active_adapter, [(name, id(config)) for name, config in model.peft_config.items()]
-    if model not in _FOUND or _FOUND[model].adapters != adapters:
-        _FOUND[model] = _Found(adapters, _find_places(model))
-    return {key: getattr(place.owner, place.attribute) for key, place in _FOUND[model].places.items()}
+    if model not in _LOCATIONS or _LOCATIONS[model].adapters != adapters:
+        _LOCATIONS[model] = _CachedLocations(adapters, _find_locations(model))
+    return {key: getattr(location.owner, location.attribute) for key, location in _LOCATIONS[model].locations.items()}
 
 
 def prompt_encoder(model: PeftModel) -> nn.Module | None:
@@ -137,10 +137,10 @@ def gather_trained(model: nn.Module) -> dict[str, Tensor]:
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
     """All that `from_pretrained` needs of a model. A tied weight appears once, under the name that it is tied to."""
-    followers = getattr(model, "all_tied_weights_keys", {})
-    leaders_first = sorted(model.state_dict(keep_vars=True).items(), key=lambda item: item[0] in followers)
+    tied = getattr(model, "all_tied_weights_keys", {})
+    sources_first = sorted(model.state_dict(keep_vars=True).items(), key=lambda item: item[0] in tied)
     unique: dict[int, tuple[str, Tensor]] = {}
-    for name, tensor in leaders_first:
+    for name, tensor in sources_first:
         unique.setdefault(id(tensor), (name, tensor))
     return dict(unique.values())
 

@@ -36,11 +36,13 @@ class Contents:
 
 
 def own_buffers(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
-    """The persistent buffers of `module`, but for those of PEFT and transformers models, which come with them."""
+    """The persistent buffers of `module`, except those of PEFT and transformers models, which load their own."""
     if adapter.is_peft(module) or adapter.is_pretrained(module):
         return {}
-    passing = module._non_persistent_buffers_set
-    buffers = {prefix + name: buffer for name, buffer in module.named_buffers(recurse=False) if name not in passing}
+    non_persistent = module._non_persistent_buffers_set
+    buffers = {
+        prefix + name: buffer for name, buffer in module.named_buffers(recurse=False) if name not in non_persistent
+    }
     for name, child in module.named_children():
         buffers |= own_buffers(child, f"{prefix}{name}.")
     return buffers

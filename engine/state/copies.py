@@ -1,4 +1,4 @@
-"""A snapshot: each rank's own copy of its shards. Training waits for this, and for nothing else of a save."""
+"""A snapshot: each rank's own copy of its shards. This is the only part of a save that blocks training."""
 
 import copy
 import weakref
@@ -17,26 +17,26 @@ import torch
 from deepspeed import DeepSpeedEngine
 from torch import Tensor
 
-ALWAYS_COPIED_BYTES = 1 << 30  # for more than this, the hosts are asked whether they have the room
+ALWAYS_COPIED_BYTES = 1 << 30  # for more than this, free host memory is checked first
 
 
 @dataclass(frozen=True)
-class Bundle:
-    """Shards of one dtype and device, which one call copies."""
+class CopyGroup:
+    """Shards of one dtype and device, which are copied to the host in one call."""
 
     names: list[str]
     shards: list[Shard]
     parts: list[Tensor]
-    stretches: list[Tensor]  # the same elements, with parts that are neighbours in memory as one tensor
+    segments: list[Tensor]  # the same elements, with adjacent parts merged
 
 
 @dataclass(frozen=True)
 class _Views:
-    """Views of an engine's live state. They hold for as long as its optimizer keeps the same tensors."""
+    """Views of an engine's live state. They are valid as long as its optimizer keeps the same tensors."""
 
     buffers: list[Tensor]
     contents: Contents
-    bundles: list[Bundle]
+    groups: list[CopyGroup]
     whole_bytes: int
 
 
@@ -47,20 +47,20 @@ class Snapshot:
     contents: Contents
     counters: dict[str, Any]  # see zero.counters
     small: dict[str, Any]  # the scheduler's state and the module's own buffers, where there are any
-    bundles: list[Bundle]
-    copies: list[Tensor] | None  # one for each bundle; None where the hosts lack the room, and training has to wait
+    groups: list[CopyGroup]
+    copies: list[Tensor] | None  # one for each group; None where the hosts lack the room, and training has to wait
 
     @property
     def steps_taken(self) -> int:
-        """How often the engine had been told to step."""
+        """The number of `engine.step()` calls so far."""
         return self.counters["engine"]["global_steps"]
 
     def shards(self) -> dict[str, Shard]:
         """`master/NAME` and the optimizer's tensors, and `frozen/NAME` for the rest of what is shipped."""
         shards = {}
-        for at, bundle in enumerate(self.bundles):
-            parts = bundle.parts if self.copies is None else self.copies[at].split([len(part) for part in bundle.parts])
-            for name, shard, part in zip(bundle.names, bundle.shards, parts, strict=True):
+        for at, group in enumerate(self.groups):
+            parts = group.parts if self.copies is None else self.copies[at].split([len(part) for part in group.parts])
+            for name, shard, part in zip(group.names, group.shards, parts, strict=True):
                 shards[name] = shard._replace(local=part)
         return shards
 
@@ -68,53 +68,53 @@ class Snapshot:
 _VIEWS: weakref.WeakKeyDictionary[DeepSpeedEngine, _Views] = weakref.WeakKeyDictionary()
 
 
-def _shared_out(shard: Shard, rank: int, ranks: int) -> Shard:
-    """Of a tensor that every rank holds whole, each copies only a slice."""
+def _slice_if_replicated(shard: Shard, rank: int, ranks: int) -> Shard:
+    """Each rank copies only a slice of a replicated tensor."""
     if shard.sizes is not None:
         return shard
     each = -(-len(shard.local) // ranks)
     return window(shard.local[rank * each : (rank + 1) * each], shard.shape, 0, each, rank, ranks)
 
 
-def _follows(before: Tensor, part: Tensor) -> bool:
+def _is_adjacent(before: Tensor, part: Tensor) -> bool:
     is_one_storage = before.untyped_storage().data_ptr() == part.untyped_storage().data_ptr()
     is_next = before.storage_offset() + len(before) == part.storage_offset()
     return is_one_storage and is_next and before.is_contiguous() and part.is_contiguous()
 
 
-def bundle_of(shards: dict[str, Shard]) -> Bundle:
-    """The shards as one bundle."""
+def copy_group(shards: dict[str, Shard]) -> CopyGroup:
+    """Merge adjacent shards, so that copying them takes few kernel launches."""
     parts = [shard.local for shard in shards.values()]
-    stretches = parts[:1]
+    segments = parts[:1]
     for part in filter(len, parts[1:]):
-        last = stretches[-1]
-        if _follows(last, part):
-            stretches[-1] = last.as_strided((len(last) + len(part),), (1,))
+        last = segments[-1]
+        if _is_adjacent(last, part):
+            segments[-1] = last.as_strided((len(last) + len(part),), (1,))
         else:
-            stretches.append(part)
-    return Bundle(list(shards), list(shards.values()), parts, stretches)
+            segments.append(part)
+    return CopyGroup(list(shards), list(shards.values()), parts, segments)
 
 
-def _copy_to_host(bundle: Bundle) -> Tensor:
+def _copy_to_host(group: CopyGroup) -> Tensor:
     """The memory is numpy's, which asks for huge pages. Faulting in small ones takes four times as long as the copy."""
-    first = bundle.stretches[0]
-    size = sum(stretch.nbytes for stretch in bundle.stretches)
+    first = group.segments[0]
+    size = sum(segment.nbytes for segment in group.segments)
     if not size:
         return first.to("cpu", copy=True)
     host = torch.from_numpy(np.empty(size, np.uint8)).view(first.dtype)
-    return torch.cat(bundle.stretches, out=host) if first.is_cpu else host.copy_(torch.cat(bundle.stretches))
+    return torch.cat(group.segments, out=host) if first.is_cpu else host.copy_(torch.cat(group.segments))
 
 
 def _make_views(engine: DeepSpeedEngine, buffers: list[Tensor]) -> _Views:
     trained = {id(member.parameter): member.name for master in masters(engine) for member in master.members}
     contents = contents_of(engine.module, trained)
     live = zero.live_state(engine) | zero.weight_shards(contents.frozen)
-    alike: dict[tuple[torch.dtype, torch.device], dict[str, Shard]] = {}
+    by_dtype_and_device: dict[tuple[torch.dtype, torch.device], dict[str, Shard]] = {}
     for name, shard in live.items():
-        own = _shared_out(shard, engine.global_rank, engine.world_size)
-        alike.setdefault((shard.local.dtype, shard.local.device), {})[name] = own
-    bundles = [bundle_of(bucket) for shards in alike.values() for bucket in buckets(shards)]
-    return _Views(buffers, contents, bundles, sum(map(whole_bytes, live.values())))
+        own = _slice_if_replicated(shard, engine.global_rank, engine.world_size)
+        by_dtype_and_device.setdefault((shard.local.dtype, shard.local.device), {})[name] = own
+    groups = [copy_group(bucket) for shards in by_dtype_and_device.values() for bucket in buckets(shards)]
+    return _Views(buffers, contents, groups, sum(map(whole_bytes, live.values())))
 
 
 def _views(engine: DeepSpeedEngine) -> _Views:
@@ -158,5 +158,5 @@ def snapshot(engine: DeepSpeedEngine) -> Snapshot:
     The checkpoint that is made from it holds what `gather_adapter` would give now.
     """
     views = _views(engine)
-    copies = [_copy_to_host(bundle) for bundle in views.bundles] if _has_room(views.whole_bytes) else None
-    return Snapshot(views.contents, zero.counters(engine), _small_state(engine), views.bundles, copies)
+    copies = [_copy_to_host(group) for group in views.groups] if _has_room(views.whole_bytes) else None
+    return Snapshot(views.contents, zero.counters(engine), _small_state(engine), views.groups, copies)

@@ -21,7 +21,7 @@ def whole_bytes(shard: Shard) -> int:
 
 
 def buckets(shards: Mapping[str, Shard]) -> Iterator[dict[str, Shard]]:
-    """The shards in order, in runs whose whole tensors come to at most `BUCKET_BYTES`."""
+    """The shards in order, in buckets whose full tensors total at most `BUCKET_BYTES`."""
     bucket: dict[str, Shard] = {}
     held = 0
     for name, shard in shards.items():
@@ -36,7 +36,7 @@ def buckets(shards: Mapping[str, Shard]) -> Iterator[dict[str, Shard]]:
 
 
 def _exchange(wanted: Mapping[int, Mapping[str, Shard]], dtype: torch.dtype, world: World) -> dict[str, Tensor]:
-    """One collective, for sharded tensors of one dtype and device. A rank's own parts do not travel."""
+    """One collective, for sharded tensors of one dtype and device. A rank's own parts are not sent."""
     nothing = torch.empty(0, dtype=dtype)
     mine = wanted.get(world.rank, {})
     sizes_by_rank = list(zip(*(shard.sizes or () for shard in mine.values()), strict=True)) or [()] * world.size
@@ -65,14 +65,14 @@ def _exchange(wanted: Mapping[int, Mapping[str, Shard]], dtype: torch.dtype, wor
 def deliver(wanted: Mapping[int, Mapping[str, Shard]], world: World) -> dict[str, Tensor]:
     """Collective. `wanted` says which tensors each rank is to get; returns whole copies of this rank's."""
     tensors = {}
-    alike: dict[tuple[torch.dtype, bool], dict[int, dict[str, Shard]]] = defaultdict(lambda: defaultdict(dict))
+    by_dtype: dict[tuple[torch.dtype, bool], dict[int, dict[str, Shard]]] = defaultdict(lambda: defaultdict(dict))
     for rank, shards in wanted.items():
         for name, shard in shards.items():
             if shard.sizes is not None:
-                alike[shard.local.dtype, shard.local.is_cpu][rank][name] = shard
+                by_dtype[shard.local.dtype, shard.local.is_cpu][rank][name] = shard
             elif rank == world.rank:
                 tensors[name] = shard.local.to("cpu", copy=True).view(shard.shape)
-    for (dtype, _), sharded in alike.items():
+    for (dtype, _), sharded in by_dtype.items():
         tensors |= _exchange(sharded, dtype, world)
     return {name: tensors[name] for name in wanted.get(world.rank, {})}
 

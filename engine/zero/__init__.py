@@ -7,12 +7,12 @@ other stages one flat slice of many parameters on each rank. A *shard* is this r
 import logging
 
 
-def _is_not_the_greeting(record: logging.LogRecord) -> bool:
+def _is_not_import_banner(record: logging.LogRecord) -> bool:
     return "Setting accelerator to CPU" not in str(record.msg)
 
 
 # Every rank would print that line while DeepSpeed is imported. Recipes state the device themselves.
-logging.getLogger("DeepSpeed").addFilter(_is_not_the_greeting)
+logging.getLogger("DeepSpeed").addFilter(_is_not_import_banner)
 
 from engine.zero.fetching import fetch_as_one, gather_without_copies
 from engine.zero.gradients import drop_gradients
@@ -35,7 +35,7 @@ from engine.zero.weights import (
     whole,
 )
 
-logging.getLogger("DeepSpeed").removeFilter(_is_not_the_greeting)
+logging.getLogger("DeepSpeed").removeFilter(_is_not_import_banner)
 
 __all__ = [
     "Shard",

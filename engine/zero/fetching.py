@@ -44,7 +44,7 @@ def _iter_params(module: nn.Module, recurse: bool = False) -> Iterator[nn.Parame
 
 
 def lighten_stage_3(model: nn.Module) -> None:
-    """Spare the host two costs that ZeRO-3 has at every fetch and release of a layer.
+    """Remove two CPU overheads that ZeRO-3 has at every fetch and release of a layer.
 
     It walks the layer's modules to list its parameters, and formats debug messages for each that nobody prints.
     """

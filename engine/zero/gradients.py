@@ -11,7 +11,7 @@ from deepspeed.runtime.zero import parameter_offload
 from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
-_CHUNK_ELEMENTS = 1 << 26  # gradients are added so many at a time, which bounds the copies in between
+_CHUNK_ELEMENTS = 1 << 26  # gradients are summed in chunks of this size, which bounds the temporary copies
 
 
 def refuse_unreduced_gradients(engine: DeepSpeedEngine) -> None:
@@ -35,7 +35,7 @@ def _take_gradients(parameters: list[nn.Parameter]) -> Tensor:
 
 
 class _Fp32Sums:
-    """Takes the place of an engine's `backward`. After each call, a parameter's gradient is the fp32 sum, rounded once.
+    """Wraps an engine's `backward`. After each call, a parameter's gradient is the fp32 sum, rounded once.
 
     A step of one micro-batch costs nothing.
     """
@@ -53,7 +53,7 @@ class _Fp32Sums:
         self.calls = 0
         self.sums: list[Tensor] = []
 
-    def start_anew(self) -> None:
+    def reset(self) -> None:
         self.calls = 0
         self.sums = []
 
@@ -82,12 +82,12 @@ def sum_in_fp32(engine: DeepSpeedEngine) -> None:
     sums = _Fp32Sums(engine.backward, [member.parameter for master in masters(engine) for member in master.members])
     update = engine.step
 
-    def update_and_start_anew(*args: object, **options: object) -> None:
-        sums.start_anew()
+    def update_and_reset(*args: object, **options: object) -> None:
+        sums.reset()
         update(*args, **options)
 
     engine.backward = sums
-    engine.step = update_and_start_anew
+    engine.step = update_and_reset
 
 
 def _reset_stage_3(engine: DeepSpeedEngine) -> None:
@@ -126,10 +126,10 @@ def _reset_stages_1_and_2(engine: DeepSpeedEngine) -> None:
 
 
 def drop_gradients(engine: DeepSpeedEngine) -> None:
-    """Forget a step that an error has cut short in any forward or backward call, so that it can be taken again."""
+    """Reset a step that failed in any forward or backward call, so that it can be retried."""
     stage = engine.zero_optimization_stage()
     if isinstance(engine.backward, _Fp32Sums):
-        engine.backward.start_anew()
+        engine.backward.reset()
     engine.zero_grad()
     if stage == 0:
         return

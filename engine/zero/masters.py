@@ -22,7 +22,7 @@ class Member:
 
 @dataclass(frozen=True)
 class Master:
-    """One tensor that the optimizer updates, and the parameters that it stands for."""
+    """One tensor that the optimizer updates, and the parameters that it holds."""
 
     tensor: Tensor
     group: int  # among the optimizer's groups
@@ -95,7 +95,7 @@ def shard_of(engine: DeepSpeedEngine, member: Member, like_master: Tensor) -> Sh
 
 
 def publish_masters(engine: DeepSpeedEngine) -> None:
-    """Collective. Make the model's weights those of the masters."""
+    """Collective. Copy the masters into the model's weights."""
     outer = engine.optimizer
     stage = engine.zero_optimization_stage()
     if stage == 0:

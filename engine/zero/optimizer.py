@@ -106,7 +106,7 @@ def _blank(engine: DeepSpeedEngine, master: Master, key: str, saved_shape: Seque
 
 
 def blank_state(engine: DeepSpeedEngine, saved_shapes: Mapping[str, Sequence[int]]) -> dict[str, Shard]:
-    """Give the optimizer zeros for the tensors that a checkpoint has, in place of its own, and return them to fill."""
+    """Replace the optimizer's state with zeros shaped as in a checkpoint, and return the shards to fill."""
     keys = sorted({name.partition("/")[0] for name in saved_shapes} - {"master"})
     inner = inner_optimizer(engine)
     shards: dict[str, Shard] = {}
@@ -121,7 +121,7 @@ def blank_state(engine: DeepSpeedEngine, saved_shapes: Mapping[str, Sequence[int
 
 
 def optimizer_kind(engine: DeepSpeedEngine) -> str:
-    """Optimizers of one kind can take over each other's state."""
+    """Optimizers of one kind can load each other's state."""
     inner = inner_optimizer(engine)
     name = "Adam" if isinstance(inner, torch.optim.Adam) else type(inner).__name__
     return " with ".join([name, *(switch for switch in _SWITCHES if inner.param_groups[0].get(switch))])

@@ -1,4 +1,4 @@
-"""Stage 1's update, with a cost on the host for each buffer and not for each tensor.
+"""Stage 1's gradient reduction, once per flat buffer instead of once per tensor.
 
 DeepSpeed walks over every trained tensor several times in `engine.step()`, and the GPU waits for that. A group's
 parameters are views of one flat buffer, so their gradients can be reduced as one too.

@@ -1,4 +1,4 @@
-"""Where a parameter's elements are."""
+"""How parameters are sharded over the ranks."""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -16,7 +16,7 @@ VERSIONS = ((0, 20, 3), (0, 21))  # the layouts here hold from the first up to, 
 
 
 def unknown_layout(detail: str) -> UserError:
-    """The refusal for an engine whose state lies where we don't know to look."""
+    """The error for an engine whose state layout is not supported."""
     return UserError(
         f"can't read the state of DeepSpeed {deepspeed.__version__}: {detail}. "
         "zeroloop knows ZeRO 0 to 3 of deepspeed>=0.20.3,<0.21, without NVMe or DeepSpeed's own quantisation"

@@ -5,7 +5,7 @@ import pickle
 import re
 
 from engine.checkpoint import store
-from engine.checkpoint.standing import Standing
+from engine.checkpoint.run_state import RunState
 from engine.log import HigherIsBetter, LowerIsBetter, Score
 from engine.log.differences import paired
 
@@ -44,13 +44,13 @@ def test_a_score_keeps_its_terms_when_it_is_wrapped_again_or_sent_to_another_ran
     assert (type(score), score, score.each, score.baselines["b"].each) == (LowerIsBetter, 1.5, (1, 2), (3, 5))
 
 
-def standing_after(*evaluations):
-    standing = Standing()
+def state_after(*evaluations):
+    run_state = RunState()
     for step, records in enumerate(evaluations):
-        standing.advance_to(step)
+        run_state.advance_to(step)
         for scores in records:
-            standing.record(scores, "b", "auto")
-    return standing
+            run_state.record(scores, "b", "auto")
+    return run_state
 
 
 def test_the_table_pairs_the_best_with_the_first_and_with_each_baseline():
@@ -58,22 +58,22 @@ def test_the_table_pairs_the_best_with_the_first_and_with_each_baseline():
         baselines = {"a placebo": Score.mean_of([0] * 10)}
         return [{"a": LowerIsBetter.mean_of(values), "n": 1.0}, {"b": HigherIsBetter.mean_of(values, baselines)}]
 
-    standing = standing_after(evaluation(FIRST_DRUG), evaluation(SECOND_DRUG), evaluation([0] * 10))
-    assert [re.split(r"\s{2,}", line.strip()) for line in standing.before_and_after().splitlines()] == [
+    run_state = state_after(evaluation(FIRST_DRUG), evaluation(SECOND_DRUG), evaluation([0] * 10))
+    assert [re.split(r"\s{2,}", line.strip()) for line in run_state.before_and_after().splitlines()] == [
         ["before (step 0)", "after (step 1)", "change", "95% interval"],
         ["a", "0.7500", "2.3300", "+1.5800", "+0.7001 to +2.4599"],
         ["n", "1.0000", "1.0000"],
         ["b", "0.7500", "2.3300", "+1.5800", "+0.7001 to +2.4599"],
         ["against a placebo", "0.0000", "2.3300", "+2.3300", "+0.8977 to +3.7623"],
     ]
-    assert standing.verdicts()[0] == "b against step 0: +1.5800, which can be told from noise (p = 0.003)"
+    assert run_state.verdicts()[0] == "b against step 0: +1.5800, which can be told from noise (p = 0.003)"
 
 
 @pytest.mark.parametrize("first", [HigherIsBetter(0), *map(HigherIsBetter.mean_of, ([0, 0, 0], [0, math.nan]))])
 def test_without_terms_to_pair_the_table_has_no_interval(first):
-    standing = standing_after([{"b": first}], [{"b": HigherIsBetter.mean_of([1, 2])}])
-    assert standing.before_and_after().splitlines()[0].endswith("after (step 1)")
-    assert standing.verdicts() == []
+    run_state = state_after([{"b": first}], [{"b": HigherIsBetter.mean_of([1, 2])}])
+    assert run_state.before_and_after().splitlines()[0].endswith("after (step 1)")
+    assert run_state.verdicts() == []
 
 
 @pytest.mark.slow
@@ -98,4 +98,4 @@ def test_the_closing_table_survives_a_resume(model, rows, tmp_path):
     table = "\n".join(closing(whole))
     assert re.search(r"dev/nDCG@10 .* [+-]\d\.\d{4} to [+-]\d", table) and "dev/nDCG@10 against step 0: +" in table
     assert re.search(r"dev/RR@10 .*\n  against the retriever's order +0\.5000 ", table)
-    assert store.FIRST_EACH in store.verify(resumed.out / "last")["files"]
+    assert store.FIRST_BY_EXAMPLE in store.verify(resumed.out / "last")["files"]

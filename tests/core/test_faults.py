@@ -14,7 +14,7 @@ from unittest.mock import patch
 from benchmarks.ranks import Job
 from engine import checkpoint, cli, state
 from engine.checkpoint import folder, store
-from engine.distributed import StopRequests, stalls
+from engine.distributed import StopRequests, failures, stalls
 from recipes import lora_rerank
 
 import pytest
@@ -45,6 +45,7 @@ def fails(options, patches, ranks=2):
 
 
 def _patched(options, patches):
+    failures._WATCH_SECONDS = 0.25
     with patches():
         rig.call(**options)
 
@@ -300,7 +301,7 @@ def rank_1_is_stuck():
 
 @pytest.mark.slow
 def test_a_stuck_rank_is_named_and_the_job_ends_with_its_last_checkpoint_whole(base):
-    codes, output = fails(base | {"stall_minutes": 0.2}, rank_1_is_stuck)
+    codes, output = fails(base | {"stall_minutes": 0.1}, rank_1_is_stuck)
     assert codes == [1, 1] and output.count("rank 1 is stuck") == 1
     assert store.verify(base["out"] / "last")["step"] == 1
 

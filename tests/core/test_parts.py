@@ -1,14 +1,17 @@
 """The sampler, the extractor, and save and load, each in a loop that has nothing else of ours."""
 
+import contextlib
+import functools
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
 from engine import batches, checkpoint, distributed, files, optim, state
-from engine.checkpoint import own, store, writing
+from engine.checkpoint import store, user_state, writing
 from engine.config import Options, flag, flags
 from engine.errors import UserError
+from engine.launching import rank_variables
 
 import deepspeed
 import peft
@@ -39,9 +42,10 @@ if weights:
 def _run_the_readme(folder, text):
     (folder / "loop.py").write_text(text)
     (folder / "watched.py").write_text(WATCHED)
-    command = ("deepspeed", "--num_gpus=2", f"--master_port={distributed.free_port()}", "watched.py")
-    with rig.process(*command, log=folder / "log", cwd=folder) as job:
-        assert job.wait(200) == 0, (folder / "log").read_text()[-3000:]
+    with contextlib.ExitStack() as stack:  # the `deepspeed` command would import torch twice more
+        start = functools.partial(rig.process, "python", "watched.py", log=folder / "log", cwd=folder)
+        ranks = [stack.enter_context(start(**variables)) for variables in rank_variables(2)]
+        assert [rank.wait(200) for rank in ranks] == [0, 0], (folder / "log").read_text()[-3000:]
     return torch.load(folder / "weights.pt")
 
 
@@ -102,7 +106,7 @@ def _save_and_load(folder):
         assert checkpoint.load(first, folder / schedule, missing_ok=True) == {}
         _steps(first, 3)
         with (
-            patch.object(writing, "LEAST_PARCEL_BYTES", 1000),
+            patch.object(writing, "MIN_FILE_SHARD_BYTES", 1000),
             patch.object(store, "write_tensors", wraps=store.write_tensors) as write,
         ):
             checkpoint.save(
@@ -201,11 +205,13 @@ def test_groups_have_their_own_rates_and_a_misspelt_one_is_refused():
 
 def test_nested_state_is_restored_into_the_objects_that_the_loop_holds():
     trained = nn.Linear(1, 1)
-    packed = own.Packed()
-    packed.add("state", {"by set": {"losses": [1, 2], "mean": torch.ones(2)}, "heads": [trained], "pair": [[3], [4]]})
+    serialized = user_state.Serialized()
+    serialized.add(
+        "state", {"by set": {"losses": [1, 2], "mean": torch.ones(2)}, "heads": [trained], "pair": [[3], [4]]}
+    )
     losses, mean, head = [], torch.zeros(2), nn.Linear(1, 1)
     target = {"by set": {"losses": losses, "mean": mean}, "heads": [head], "pair": [[]] * 2, "new": 5}
-    own.fill(target, packed.get("state", torch.device("cpu")))
+    user_state.fill(target, serialized.get("state", torch.device("cpu")))
     assert (losses, mean.tolist(), head.weight.item()) == ([1, 2], [1, 1], trained.weight.item())
     assert (target["pair"], target["new"]) == ([[3], [4]], 5)
 

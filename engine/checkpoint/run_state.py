@@ -1,4 +1,4 @@
-"""Where a run stands: its step, and its first and best evaluations. Each checkpoint's manifest holds this."""
+"""A run's state: its step, and its first and best evaluations. Each checkpoint's manifest holds this."""
 
 import copy
 import math
@@ -10,14 +10,14 @@ from engine import log
 from engine.errors import UserError
 from engine.log.differences import Difference, paired
 
-FIRST = ""  # among the names of a score's baselines, stands for the run's own first evaluation
+_FIRST_EVALUATION_KEY = ""  # in a manifest's `differences`; no baseline can have this name
 
 
-def improves(value: float, record: float, sign: int) -> bool:
-    """Whether `value` beats `record`, where a `sign` of 1 means that more is better. Any number beats NaN."""
-    if math.isnan(record):
+def improves(value: float, best: float, sign: int) -> bool:
+    """Whether `value` beats `best`, where a `sign` of 1 means that more is better. Any number beats NaN."""
+    if math.isnan(best):
         return not math.isnan(value)
-    return sign * value > sign * record
+    return sign * value > sign * best
 
 
 def _chosen_key(scores: Mapping[str, float], asked: str | None) -> str | None:
@@ -34,7 +34,7 @@ def _cells(difference: Difference) -> list[str]:
 
 
 @dataclass
-class Standing:
+class RunState:
     """A field that is added here needs a default, which older checkpoints then get."""
 
     step: int = 0
@@ -47,27 +47,27 @@ class Standing:
     former_best: list[int] = field(default_factory=list)  # best steps under other evaluations, which pruning spares
     # Of this step: for a score and the name of a baseline, the fields of a `Difference`.
     differences: dict[str, dict[str, Any]] = field(default_factory=dict)
-    # The values by example behind `first`. They are many, so they have a file of their own beside the manifest.
-    first_each: dict[str, Sequence[float]] = field(default_factory=dict)
+    # The per-example values behind `first`. They are large, so they are stored outside the manifest.
+    first_by_example: dict[str, Sequence[float]] = field(default_factory=dict)
 
     @classmethod
     def from_manifest(cls, manifest: Mapping[str, Any]) -> Self:
-        """As a checkpoint of any format has it."""
+        """Read it from a checkpoint of any format."""
         return cls(**{spec.name: manifest[spec.name] for spec in fields(cls) if spec.name in manifest})
 
     def copy(self) -> Self:
-        """As it stands now. The values by example never change, so they are shared."""
-        rest = copy.deepcopy(replace(self, first_each={}))
-        return replace(rest, first_each=dict(self.first_each))
+        """A deep copy. The per-example values never change, so they are shared."""
+        rest = copy.deepcopy(replace(self, first_by_example={}))
+        return replace(rest, first_by_example=dict(self.first_by_example))
 
     def advance_to(self, step: int) -> None:
-        """An evaluation belongs to its step alone."""
+        """Move to `step`, and drop the previous step's evaluation."""
         if step != self.step:
             self.step = step
             self.metrics = {}
             self.differences = {}
 
-    def start_best_anew(self) -> None:
+    def reset_best(self) -> None:
         """Forget evaluations that later ones can't be compared with."""
         log.warn(f"the evaluation has changed, so best starts anew; checkpoint-{self.best['step']} is kept")
         self.former_best.append(self.best["step"])
@@ -75,7 +75,7 @@ class Standing:
         self.metrics = {}
         self.differences = {}
         self.first = {}
-        self.first_each = {}
+        self.first_by_example = {}
 
     def _sign(self, key: str, value: float, direction: str) -> int:
         if direction != "auto":
@@ -95,7 +95,7 @@ class Standing:
         key = _chosen_key(merged, metric)
         sign = self._sign(key, merged[key], direction) if key else 0
         if key and self.best and (self.best["metric"], self.best["sign"]) != (key, sign):
-            self.start_best_anew()
+            self.reset_best()
         self.metrics = {name: float(value) for name, value in merged.items()}
         if self.first.get("step", self.step) == self.step:
             self.first = {"step": self.step, **self.metrics}
@@ -111,12 +111,12 @@ class Standing:
         return True
 
     def _note_differences(self, key: str, score: log.Score) -> None:
-        """Compare a score with the first evaluation and with its baselines, where they have values by example."""
+        """Compare a score with the first evaluation and with its baselines, where they have per-example values."""
         others: dict[str, Sequence[float]] = {name: baseline.each for name, baseline in score.baselines.items()}
         if self.first["step"] != self.step:
-            others[FIRST] = self.first_each.get(key, ())
+            others[_FIRST_EVALUATION_KEY] = self.first_by_example.get(key, ())
         elif score.each:
-            self.first_each[key] = score.each
+            self.first_by_example[key] = score.each
         self.differences.pop(key, None)
         for name, each in others.items():
             if _can_be_paired(each, score.each):
@@ -132,7 +132,9 @@ class Standing:
         rows: list[list[object]] = [[*heading, "change", "95% interval"]]
         for key, value in self.best["metrics"].items():
             differences = self._differences_of_the_best(key)
-            since_first = _cells(differences.pop(FIRST)) if FIRST in differences else ["", ""]
+            since_first = (
+                _cells(differences.pop(_FIRST_EVALUATION_KEY)) if _FIRST_EVALUATION_KEY in differences else ["", ""]
+            )
             rows.append([key, self.first.get(key, ""), value, *since_first])
             for name, difference in differences.items():
                 rows.append([f"  against {name}", difference.before, value, *_cells(difference)])
@@ -141,10 +143,10 @@ class Standing:
         return log.table(rows)
 
     def verdicts(self) -> list[str]:
-        """Sentences on whether the score that chose the best differs by more than noise from what it is set against."""
+        """A sentence for each baseline: whether the best score differs from it significantly."""
         key = self.best["metric"]
         lines = []
         for name, difference in sorted(self._differences_of_the_best(key).items()):
-            other = f"step {self.first['step']}" if name == FIRST else name
+            other = f"step {self.first['step']}" if name == _FIRST_EVALUATION_KEY else name
             lines.append(f"{key} against {other}: {difference.change:+.4f}, which {difference.verdict}")
         return lines

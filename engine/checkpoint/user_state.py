@@ -1,4 +1,4 @@
-"""A loop's own state as JSON and tensors, with no pickle.
+"""The state that a user's loop adds to a checkpoint, as JSON and tensors, with no pickle.
 
 It may hold numbers, text, None, tensors and arrays; lists, tuples and dicts of those; and anything with `state_dict`
 and `load_state_dict`.
@@ -16,39 +16,39 @@ import torch
 from torch import Tensor
 
 ENGINE = "zeroloop.engine"  # the name under which a snapshot's scheduler and buffers are kept
-_TAG = "__kind__"  # marks what JSON has no form for
+_TAG = "__kind__"  # marks a value that JSON can't represent
 
 
 @dataclass
-class Packed:
-    """A copy of some state as it was at one moment."""
+class Serialized:
+    """A copy of some state, as JSON plus tensors."""
 
     tree: dict[str, Any] = field(default_factory=dict)  # JSON
     tensors: dict[str, Tensor] = field(default_factory=dict)  # in host memory
 
     def add(self, name: str, value: object) -> None:
         """Copy `value` in."""
-        self.tree[name] = self._pack(value, name)
+        self.tree[name] = self._encode(value, name)
 
-    def _pack(self, value: object, where: str) -> Any:
+    def _encode(self, value: object, where: str) -> Any:
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if isinstance(value, np.generic):
             return value.item()
         if isinstance(value, Tensor | np.ndarray):
-            return self._pack_tensor(value, where)
+            return self._encode_tensor(value, where)
         if isinstance(value, list | tuple):
-            items = [self._pack(item, f"{where}/{at}") for at, item in enumerate(value)]
+            items = [self._encode(item, f"{where}/{at}") for at, item in enumerate(value)]
             return items if isinstance(value, list) else {_TAG: "tuple", "items": items}
         if isinstance(value, Mapping) and all(isinstance(key, str) and key != _TAG for key in value):
-            return {key: self._pack(item, f"{where}/{key}") for key, item in value.items()}
+            return {key: self._encode(item, f"{where}/{key}") for key, item in value.items()}
         if isinstance(value, Mapping):
-            return {_TAG: "dict", "items": [self._pack([key, item], f"{where}/{key}") for key, item in value.items()]}
+            return {_TAG: "dict", "items": [self._encode([key, item], f"{where}/{key}") for key, item in value.items()]}
         if hasattr(value, "state_dict"):
-            return self._pack(value.state_dict(), where)
+            return self._encode(value.state_dict(), where)
         raise UserError(f"{where} is a {type(value).__name__}, which can't be saved: use a list, a dict or a tensor")
 
-    def _pack_tensor(self, value: Tensor | np.ndarray, where: str) -> dict[str, Any]:
+    def _encode_tensor(self, value: Tensor | np.ndarray, where: str) -> dict[str, Any]:
         tensor = torch.as_tensor(value).detach()
         if tensor.shape == (0,) and tensor.is_floating_point() and isinstance(value, Tensor):
             raise UserError(f"{where} is empty, as a copy of a ZeRO-3 parameter is: take it from state.gather_trained")
@@ -59,22 +59,22 @@ class Packed:
 
     def get(self, name: str, device: torch.device) -> Any:
         """A new copy of what was added. Tensors that were on a GPU go to `device`."""
-        return self._unpack(self.tree[name], device)
+        return self._decode(self.tree[name], device)
 
-    def _unpack(self, node: Any, device: torch.device) -> Any:
+    def _decode(self, node: Any, device: torch.device) -> Any:
         if isinstance(node, list):
-            return [self._unpack(item, device) for item in node]
+            return [self._decode(item, device) for item in node]
         if not isinstance(node, dict):
             return node
         if _TAG not in node:
-            return {key: self._unpack(item, device) for key, item in node.items()}
+            return {key: self._decode(item, device) for key, item in node.items()}
         if node[_TAG] in ("tuple", "dict"):
-            items = self._unpack(node["items"], device)
+            items = self._decode(node["items"], device)
             return tuple(items) if node[_TAG] == "tuple" else dict(items)
         tensor = self.tensors[node["name"]].to("cpu" if node["on_host"] else device, copy=True)
         return tensor if node[_TAG] == "tensor" else tensor.numpy()
 
-    def equals(self, other: "Packed") -> bool:
+    def equals(self, other: "Serialized") -> bool:
         """Whether both hold the same."""
         return self.tree == other.tree and all(torch.equal(t, other.tensors[name]) for name, t in self.tensors.items())
 
@@ -86,7 +86,7 @@ def check_fillable(name: str, target: object) -> None:
 
 
 def fill(target: Any, saved: Any) -> None:
-    """Make `target` what was saved of it, in place. A key that is new since then keeps its value."""
+    """Restore `target` from `saved`, in place. A key that was not saved keeps its value."""
     filled: set[int] = set()
     if hasattr(target, "load_state_dict"):
         target.load_state_dict(saved)
@@ -102,11 +102,11 @@ def fill(target: Any, saved: Any) -> None:
 
 
 def _restored(old: Any, saved: Any, filled: set[int]) -> Any:
-    """`saved`, put into `old` where it fits, since the loop may hold `old` under a name of its own."""
+    """`saved`, copied into `old` where possible, since the loop may hold another reference to `old`."""
     if hasattr(old, "load_state_dict"):
         old.load_state_dict(saved)
         return old
-    if id(old) in filled:  # one placeholder stood in several places, whose values now differ
+    if id(old) in filled:  # one object was used in several places, whose saved values differ
         return saved
     filled.add(id(old))
     if isinstance(old, dict) and isinstance(saved, dict):
