@@ -141,8 +141,8 @@ def slow_rank_and_slow_disk(out):
         return snapshot(engine)
 
     def held(path, content, **options):
-        if path.parent.name.endswith("checkpoint-1"):  # training goes on meanwhile, or this would never end
-            seen.append(rig.wait_for(lambda: len(rig.history(path.parents[1])) > 2, 20))
+        if "-checkpoint-1-" in path.parents[1].name:  # training goes on meanwhile, or this would never end
+            seen.append(rig.wait_for(lambda: len(rig.history(out)) > 2, 20))
         write(path, content, **options)
 
     with patch.object(state, "snapshot", late), patch.object(store, "write_tensors", held):
