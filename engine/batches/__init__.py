@@ -5,7 +5,7 @@ same number of calls, so one that has too few pieces repeats one as *filler*, wh
 """
 
 from engine.batches.passes import Call, repeatable
-from engine.batches.pieces import Encoder, MicroBatch, Piece, Share
+from engine.batches.pieces import Encoder, MicroBatch, Piece, PrefixEstimate, Share
 from engine.batches.prediction import predict, predict_shares
 from engine.batches.training import Step, Steps
 
@@ -14,6 +14,7 @@ __all__ = [
     "Encoder",
     "MicroBatch",
     "Piece",
+    "PrefixEstimate",
     "Share",
     "Step",
     "Steps",

@@ -1,4 +1,4 @@
-"""Two passes over a step's calls, for a loss that needs the outputs of more than one call at once.
+"""GradCache: two passes over a step's micro-batches, for a loss that needs the outputs of several at once.
 
 The first pass keeps no graph, and so no activations. The loss is taken over its outputs. The second pass makes each
 call again with a graph, and back-propagates through that one call alone. The gradient is exact if both passes give the
@@ -35,7 +35,7 @@ class Call(Generic[T]):
         return forward(self.batch)
 
     def rewind(self) -> None:
-        """Put torch's generators where this call starts, for a loop that calls the model itself."""
+        """Reset torch's generators to this call's seed, for a loop that calls the model itself."""
         seed_torch(self.seed)
 
 

@@ -1,12 +1,11 @@
 """Pieces, and their arrangement into micro-batches that match every other rank's."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from engine import sampler
-from engine.batches import sharing
 from engine.distributed import World
 
 import numpy as np
@@ -24,8 +23,8 @@ class Piece(Generic[T]):
     weight: float = 1  # its share of the loss's denominator; 0 for filler
     needs: frozenset[str] = frozenset()  # optional paths through the model, which all ranks must then take
     counts: Mapping[str, int] = field(default_factory=dict)  # summed into the log: "tokens", and what was cut
-    # The ids with which all its sequences start, where a call computes them once for all pieces that start so.
-    opening: np.ndarray | None = field(default=None, compare=False)
+    # The token ids with which all its sequences start, if the model computes a shared prefix once per micro-batch.
+    prefix: np.ndarray | None = field(default=None, compare=False)
 
 
 class Encoder(Protocol[T]):
@@ -46,17 +45,39 @@ class Prefetches(Protocol):
         """Prepare for `encode` of these. It runs on a thread of its own, and changes no result."""
 
 
+class PrefixEstimate(NamedTuple):
+    """The start of an example that others may share, such as a system prompt, before it is tokenised."""
+
+    key: int  # below 2^53, and the same for the same text
+    cost: float  # the part of the example's cost that is for the prefix
+
+
+@runtime_checkable
+class EstimatesPrefixes(Protocol):
+    """An encoder with this method gets examples that share a prefix dealt to the same rank."""
+
+    def estimate_prefix(self, example: Any) -> PrefixEstimate:
+        """Made without tokenising."""
+
+
+def estimate_prefixes(encoder: object, examples: Collection[object]) -> np.ndarray:
+    """[examples, 2]: each one's `PrefixEstimate`, or zeros if the encoder gives none."""
+    if not isinstance(encoder, EstimatesPrefixes):
+        return np.zeros((len(examples), 2))
+    return np.array([encoder.estimate_prefix(example) for example in examples], np.float64).reshape(-1, 2)
+
+
 @dataclass(frozen=True)
 class MicroBatch(Generic[T]):
     """What one forward call takes."""
 
     pieces: list[Piece[T]]
-    needs: frozenset[str]  # of this call on any rank
-    owners: list[int | None]  # each piece's example, by its place in the mega-batch; None for filler
+    needs: frozenset[str]  # the union over all ranks' pieces in this forward call
+    owners: list[int | None]  # each piece's example, by its position in the mega-batch; None for filler
 
 
 class Owned(NamedTuple):
-    """A piece, and the place in the mega-batch of the example that it is from."""
+    """A piece, and the position in the mega-batch of the example that it is from."""
 
     owner: int | None
     piece: Piece[Any]
@@ -69,18 +90,19 @@ def _filler(piece: Piece[T]) -> Owned:
     return Owned(None, replace(piece, weight=0, counts={}))
 
 
-Dealt = list[tuple[int | None, object]]  # a rank's examples, each after its place in the mega-batch; None for filler
+Dealt = list[tuple[int | None, object]]  # a rank's (position in the mega-batch, example); None for filler
 
 
-def deal(
+def examples_of_rank(
     example_at: Callable[[int], object],
     costs: Sequence[float],
     encoder: Encoder[T],
     world: World,
-    preambles: np.ndarray | None = None,
+    prefixes: np.ndarray | None = None,
 ) -> Dealt:
     """This rank's examples, dealt by their costs and prefetched. With none, it takes the cheapest as filler."""
-    dealt: Dealt = [(place, example_at(place)) for place in sharing.deal(costs, preambles, world.size)[world.rank]]
+    positions = sampler.deal(costs, world.size, prefixes)[world.rank]
+    dealt: Dealt = [(position, example_at(position)) for position in positions]
     if isinstance(encoder, Prefetches):
         encoder.prefetch([example for _, example in dealt])
     return dealt or [(None, example_at(costs.index(min(costs))))]
@@ -88,7 +110,7 @@ def deal(
 
 def encode(dealt: Dealt, encoder: Encoder[T]) -> Share:
     """The pieces of a rank's examples."""
-    share = [Owned(place, piece) for place, example in dealt for piece in encoder.encode(example)]
+    share = [Owned(position, piece) for position, example in dealt for piece in encoder.encode(example)]
     return [_filler(share[0].piece)] if share[0].owner is None else share
 
 
@@ -96,26 +118,26 @@ def _needs(call: Share) -> set[str]:
     return {need for owned in call for need in owned.piece.needs}
 
 
-def _simplicity(piece: Piece[T]) -> tuple[int, int]:
+def _filler_cost(piece: Piece[T]) -> tuple[int, int]:
     rows, width = piece.shape
     return len(piece.needs), rows * width
 
 
 def _split(share: Share, budget: int, at_least: int = 0) -> list[list[int]]:
-    """Each call's positions in `share`, in the order that the call takes them in."""
+    """Each micro-batch's positions in `share`, in order."""
     shapes = [piece.shape for _, piece in share]
-    openings = [piece.opening for _, piece in share if piece.opening is not None]
-    if len(openings) < len(share):
+    prefixes = [piece.prefix for _, piece in share if piece.prefix is not None]
+    if len(prefixes) < len(share):
         return [sorted(members) for members in sampler.split(shapes, budget, at_least)]
-    return sharing.split([rows * width for rows, width in shapes], openings, budget, at_least)
+    return sampler.split([(rows * width, 1) for rows, width in shapes], budget, at_least, prefixes)
 
 
 def align(share: Share, budget: int, world: World) -> list[MicroBatch[Any]]:
     """Collective. This rank's micro-batches: as many as the busiest rank has, each with all ranks' needs."""
     count = int(world.greatest(len(_split(share, budget))))
-    filler = _filler(min((owned.piece for owned in share), key=_simplicity))
+    filler = _filler(min((owned.piece for owned in share), key=_filler_cost))
     calls = [[share[at] for at in members] or [filler] for members in _split(share, budget, count)]
-    # Calls with the same needs then meet across ranks, so that few take a path only to keep the others company.
+    # Line up calls with the same needs across ranks, so that few run an optional path only to match a collective.
     calls.sort(key=lambda call: -len(_needs(call)))
     needs: list[set[str]] = [set() for _ in calls]
     for name in world.total({f"{at} {need}": 1 for at, call in enumerate(calls) for need in _needs(call)}):
@@ -127,8 +149,8 @@ def align(share: Share, budget: int, world: World) -> list[MicroBatch[Any]]:
     ]
 
 
-def ahead(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """`map`, with the next result being made on a thread while this one is in use. `items` is read by the caller."""
+def prefetched(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """`map` that prefetches the next result on a thread. `items` is iterated on the caller's thread."""
     with ThreadPoolExecutor(1) as thread:
         coming = None
         for item in items:

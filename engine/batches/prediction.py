@@ -6,8 +6,19 @@ from contextlib import closing, contextmanager
 from typing import NamedTuple, TypeVar
 
 from engine import log
-from engine.batches import sharing
-from engine.batches.pieces import Dealt, Encoder, MicroBatch, R, Share, T, ahead, align, deal, encode
+from engine.batches.pieces import (
+    Dealt,
+    Encoder,
+    MicroBatch,
+    R,
+    Share,
+    T,
+    align,
+    encode,
+    estimate_prefixes,
+    examples_of_rank,
+    prefetched,
+)
 from engine.distributed import World
 
 import torch
@@ -15,7 +26,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 E = TypeVar("E")
-_CALLS_A_CHUNK = 8  # about so many on each rank, between two checks for a stop
+_CALLS_PER_CHUNK = 8  # roughly, on each rank; a stop is checked for between chunks
 
 
 class _Chunk(NamedTuple):
@@ -30,7 +41,7 @@ def _chunks(examples: Sequence[object], encoder: Encoder[T], budget: int, ranks:
         chunk.examples.append(examples[index])
         chunk.costs.append(encoder.cost(chunk.examples[-1]))
         cost += chunk.costs[-1]
-        if cost >= _CALLS_A_CHUNK * budget * ranks and len(chunk.examples) >= ranks:
+        if cost >= _CALLS_PER_CHUNK * budget * ranks and len(chunk.examples) >= ranks:
             yield chunk
             chunk = _Chunk([], [])
             cost = 0.0
@@ -40,7 +51,7 @@ def _chunks(examples: Sequence[object], encoder: Encoder[T], budget: int, ranks:
 
 @contextmanager
 def keeping_modes(model: nn.Module) -> Iterator[None]:
-    """After the block each module is in its own mode again, so a frozen teacher stays as it was."""
+    """Restore each module's train or eval mode after the block, so that a frozen teacher stays in eval mode."""
     modes = [(module, module.training) for module in model.modules()]
     try:
         yield
@@ -71,12 +82,12 @@ def predict_shares(
 ) -> Generator[tuple[list[E], list[tuple[int, R]]], None, None]:
     """Collective. `predict` for results that stay on their rank.
 
-    It gives the examples a chunk at a time, with this rank's results, each after its example's place in the chunk.
+    It yields each chunk of examples, with this rank's (position in the chunk, result) pairs.
     """
 
     def dealt(chunk: _Chunk) -> tuple[list, Dealt]:
-        preambles = sharing.preambles(encoder, chunk.examples)
-        return chunk.examples, deal(chunk.examples.__getitem__, chunk.costs, encoder, world, preambles)
+        prefixes = estimate_prefixes(encoder, chunk.examples)
+        return chunk.examples, examples_of_rank(chunk.examples.__getitem__, chunk.costs, encoder, world, prefixes)
 
     def encoded(work: tuple[list, Dealt]) -> tuple[list, Share]:
         return work[0], encode(work[1], encoder)
@@ -91,7 +102,7 @@ def predict_shares(
         return [(owner, results[id(piece)]) for owner, piece in share if owner is not None]
 
     with closing(log.Progress(label, len(examples))) as progress:
-        for chunk, share in ahead(encoded, ahead(dealt, _chunks(examples, encoder, budget, world.size))):
+        for chunk, share in prefetched(encoded, prefetched(dealt, _chunks(examples, encoder, budget, world.size))):
             check()
             own = compute(share)
             progress.advance(len(chunk))

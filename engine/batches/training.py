@@ -7,8 +7,19 @@ from dataclasses import dataclass
 from typing import Any, Generic, Protocol, runtime_checkable
 
 from engine import log, zero
-from engine.batches import sharing
-from engine.batches.pieces import Dealt, Encoder, MicroBatch, Share, T, ahead, align, deal, encode
+from engine.batches.pieces import (
+    Dealt,
+    Encoder,
+    EstimatesPrefixes,
+    MicroBatch,
+    Share,
+    T,
+    align,
+    encode,
+    estimate_prefixes,
+    examples_of_rank,
+    prefetched,
+)
 from engine.distributed import World, seed_everything
 from engine.errors import UserError
 from engine.sampler import Sampler, mega_batches
@@ -18,8 +29,7 @@ import numpy as np
 import torch
 from deepspeed import DeepSpeedEngine
 
-_WEIGHT = " weight"  # summed with the pieces' counts, under a name that none of them has
-_LEAST_BUDGET = 16
+_MIN_BUDGET = 16
 
 
 @dataclass(frozen=True)
@@ -29,9 +39,9 @@ class Step(Generic[T]):
     number: int  # counted from 1
     lr_factor: float
     micro_batches: list[MicroBatch[T]]
-    scale: float  # times a rank's summed loss gives, once DeepSpeed averages the ranks, the mega-batch's mean
+    scale: float  # for a rank's summed loss, so that DeepSpeed's mean over ranks is the mega-batch's mean
     counts: Mapping[str, int]  # over all ranks
-    weight: float = 1.0  # of all ranks' pieces: what the summed loss is divided by
+    weight: float = 1.0  # the loss's denominator: the total weight of all ranks' pieces
     joined: Sequence[object] = ()  # what `join` made of the mega-batch, on every rank
 
 
@@ -40,9 +50,9 @@ class _MegaBatch:
     number: int
     epoch: int
     indices: list[int]
-    examples: dict[int, object]  # those that this rank has read, by their place
+    examples: dict[int, object]  # those that this rank has read, by their position
     costs: np.ndarray  # until the ranks have summed theirs, zero for the examples that this one has not read
-    preambles: np.ndarray  # likewise
+    prefixes: np.ndarray  # likewise
     joined: Sequence[object]
 
 
@@ -60,7 +70,7 @@ class Steps(Generic[T]):
     for each step, so the seed and the step are the whole random state.
 
     `join` is for a loss that relates a step's examples to each other. Every rank then reads them all, and what `join`
-    makes of them, such as their distinct texts, is dealt and encoded in their place. It too must be pure.
+    makes of them, such as their distinct texts, is dealt and encoded instead. It too must be pure.
     """
 
     def __init__(
@@ -89,41 +99,47 @@ class Steps(Generic[T]):
         self.seed = seed
         self.start = start
         self.end = plan.total_steps if end is None else end
-        self._is_to_be_repeated = False
+        self._retry = False
         if plan.batch_size < world.size and not join:
             idle = world.size - plan.batch_size
             log.warn(f"{idle} of the {world.size} ranks get no example: --batch-size {world.size} would use them all")
 
-    def _weigh(self, numbered: tuple[int, list[int]]) -> _MegaBatch:
-        """Each rank reads and weighs only a stride of the examples."""
+    def _read_and_cost(self, numbered: tuple[int, list[int]]) -> _MegaBatch:
+        """Each rank reads only every `world.size`th example, and estimates its cost."""
         number, indices = numbered
         epoch = (number - 1) // len(self.sampler)
         joined = self.join([self.read(index, epoch) for index in indices]) if self.join else ()
         count = len(joined or indices)
-        places = range(self.world.rank, count, self.world.size)
-        examples = {place: joined[place] if joined else self.read(indices[place], epoch) for place in places}
+        positions = range(self.world.rank, count, self.world.size)
+        examples = {
+            position: joined[position] if joined else self.read(indices[position], epoch) for position in positions
+        }
         costs = np.zeros(count)
-        costs[places] = [self.encoder.cost(example) for example in examples.values()]
-        preambles = np.zeros((count, 2))
-        preambles[places] = sharing.preambles(self.encoder, examples.values())
-        return _MegaBatch(number, epoch, indices, examples, costs, preambles, joined)
+        costs[positions] = [self.encoder.cost(example) for example in examples.values()]
+        prefixes = np.zeros((count, 2))
+        prefixes[positions] = estimate_prefixes(self.encoder, examples.values())
+        return _MegaBatch(number, epoch, indices, examples, costs, prefixes, joined)
 
-    def _share_costs(self, batch: _MegaBatch) -> _MegaBatch:
+    def _reduce_costs(self, batch: _MegaBatch) -> _MegaBatch:
         checksum = zlib.crc32(np.asarray(batch.indices, dtype=np.int64).tobytes())
         if not self.world.agree(checksum):
             raise UserError(f"the ranks drew different examples for step {batch.number}: give the sampler a fixed seed")
         self.world.reduce(torch.from_numpy(batch.costs))
-        if isinstance(self.encoder, sharing.KnowsPreambles):
-            self.world.reduce(torch.from_numpy(batch.preambles))
+        if isinstance(self.encoder, EstimatesPrefixes):
+            self.world.reduce(torch.from_numpy(batch.prefixes))
         return batch
 
     def _deal(self, batch: _MegaBatch) -> tuple[_MegaBatch, Dealt]:
-        def example_at(place: int) -> object:
+        def example_at(position: int) -> object:
             if batch.joined:
-                return batch.joined[place]
-            return batch.examples[place] if place in batch.examples else self.read(batch.indices[place], batch.epoch)
+                return batch.joined[position]
+            return (
+                batch.examples[position]
+                if position in batch.examples
+                else self.read(batch.indices[position], batch.epoch)
+            )
 
-        return batch, deal(example_at, batch.costs.tolist(), self.encoder, self.world, batch.preambles)
+        return batch, examples_of_rank(example_at, batch.costs.tolist(), self.encoder, self.world, batch.prefixes)
 
     def _encode(self, work: tuple[_MegaBatch, Dealt]) -> tuple[_MegaBatch, Share]:
         batch, dealt = work
@@ -131,12 +147,14 @@ class Steps(Generic[T]):
 
     def _step(self, batch: _MegaBatch, share: Share) -> Step[T]:
         micro_batches = align(share, self.budget, self.world)
-        own: Counter[str] = Counter()
+        own_counts: Counter[str] = Counter()
         for _, piece in share:
-            own.update({**piece.counts, _WEIGHT: piece.weight})
-        totals = self.world.total(own)
-        weight = totals.pop(_WEIGHT)
-        counts = Counter({name: int(count) for name, count in totals.items() if count})
+            own_counts.update(piece.counts)
+        own_weight = sum(piece.weight for _, piece in share)
+        # One all-reduce for the weight and the counts.
+        totals = self.world.total({"weight": own_weight} | {f"count/{name}": n for name, n in own_counts.items()})
+        weight = totals.pop("weight")
+        counts = Counter({name.removeprefix("count/"): int(count) for name, count in totals.items() if count})
         scale = self.world.size / weight if weight else 0.0
         seed_everything(self.seed, batch.number, self.world.rank)
         return Step(batch.number, self.plan.lr_factor(batch.number), micro_batches, scale, counts, weight, batch.joined)
@@ -144,8 +162,8 @@ class Steps(Generic[T]):
     def _after(self, done: int) -> Iterator[Step[T]]:
         # Reading, tokenising and encoding run ahead on a thread each. The collectives stay on this one.
         numbered = enumerate(mega_batches(self.sampler, done, self.end), done + 1)
-        weighed = map(self._share_costs, ahead(self._weigh, numbered))
-        for batch, share in ahead(self._encode, ahead(self._deal, weighed)):
+        costed = map(self._reduce_costs, prefetched(self._read_and_cost, numbered))
+        for batch, share in prefetched(self._encode, prefetched(self._deal, costed)):
             yield self._step(batch, share)
 
     def __iter__(self) -> Iterator[Step[T]]:
@@ -153,8 +171,8 @@ class Steps(Generic[T]):
         while done < self.end:
             for step in self._after(done):
                 yield step
-                if self._is_to_be_repeated:
-                    self._is_to_be_repeated = False
+                if self._retry:
+                    self._retry = False
                     break
                 done = step.number
 
@@ -164,7 +182,7 @@ class Steps(Generic[T]):
         The gradients come out the same. With several ranks the others are inside a collective, so `error` is raised.
         """
         half = self.budget // 2
-        if half < _LEAST_BUDGET:
+        if half < _MIN_BUDGET:
             raise error
         if self.world.size > 1:
             error.add_note(f"run the same command with --micro-tokens {half}")
@@ -174,4 +192,4 @@ class Steps(Generic[T]):
         self.budget = half
         if isinstance(self.encoder, CutsToBudget):
             self.encoder.budget = half
-        self._is_to_be_repeated = True
+        self._retry = True

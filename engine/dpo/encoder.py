@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from engine import log
-from engine.batches import MicroBatch, Piece
-from engine.batches.sharing import Preamble, shared_prefix
+from engine.batches import MicroBatch, Piece, PrefixEstimate
 from engine.data.doubts import Doubt
 from engine.data.values import BadRow
 from engine.dpo.pairs import SIDES, Pair
 from engine.packing import Packer, Tokens
+from engine.sampler import shared_prefix
 from engine.sft.encoder import Encoder, LabelledSequence
 from engine.sft.format import ChatFormat
 
@@ -121,9 +121,9 @@ class PairEncoder:
         answer = rejected["messages"][rejected["first"] :] if "messages" in rejected else rejected["completion"]
         return self.sides.cost(chosen) + self.sides.cost({"completion": answer})
 
-    def preamble(self, example: Example) -> Preamble:
+    def estimate_prefix(self, example: Example) -> PrefixEstimate:
         """As in SFT."""
-        return self.sides.preamble(example.pair["chosen"])
+        return self.sides.estimate_prefix(example.pair["chosen"])
 
     def prefetch(self, examples: list[Example]) -> None:
         """Tokenise both sides of them at once."""

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from engine import log
 from engine.batches import Piece
-from engine.batches.sharing import shared_prefix
 from engine.embed.spec import Kind, Spec
 from engine.errors import UserError
 from engine.models import Source
 from engine.packing import Packer, Tokens
 from engine.retrieval import pooled, sbert
+from engine.sampler import shared_prefix
 
 import numpy as np
 

@@ -7,12 +7,12 @@ from itertools import pairwise
 from typing import Any
 
 from engine import log
-from engine.batches.sharing import saving, shared_prefix
 from engine.distributed import World, alone
 from engine.packing import attention, layers, tail, trial
 from engine.packing.blocks import Span
 from engine.packing.families import Family, Path, family_of, first_position
 from engine.packing.transfer import to_device
+from engine.sampler import saving, shared_prefix
 
 import numpy as np
 import torch

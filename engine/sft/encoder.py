@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from engine import files, log
-from engine.batches import MicroBatch, Piece
-from engine.batches.sharing import Preamble
+from engine.batches import MicroBatch, Piece, PrefixEstimate
 from engine.errors import UserError
 from engine.models.text import Tokenizer
 from engine.packing import Packer, Tokens
@@ -99,9 +98,11 @@ class Encoder:
         """An estimate of the tokens."""
         return min(len(str(row)) / 4, self.max_length)
 
-    def preamble(self, row: Row) -> Preamble:
+    def estimate_prefix(self, row: Row) -> PrefixEstimate:
         """The row's system prompt and tools, which rows on one rank can share."""
-        return prefixes.preamble(row, self.max_length) if prefixes.are_shared(self.packer) else Preamble(0, 0)
+        return (
+            prefixes.estimate_prefix(row, self.max_length) if prefixes.are_shared(self.packer) else PrefixEstimate(0, 0)
+        )
 
     def prefetch(self, rows: Sequence[Row]) -> None:
         """Tokenise each row's first transcript, which for most is the only one, in one call."""
@@ -125,8 +126,8 @@ class Encoder:
 
     def piece(self, data: T, sequences: Sequence[Tokens], weight: float, counts: Mapping[str, int]) -> Piece[T]:
         """A piece that puts these sequences through the model, and shares their start with its neighbours."""
-        opening = prefixes.opening(sequences) if prefixes.are_shared(self.packer) else None
-        return Piece(data, self.packer.shape(sequences), weight, counts=counts, opening=opening)
+        prefix = prefixes.common_ids(sequences) if prefixes.are_shared(self.packer) else None
+        return Piece(data, self.packer.shape(sequences), weight, counts=counts, prefix=prefix)
 
     def collate(self, batch: MicroBatch[list[LabelledSequence]]) -> tuple[dict[str, Any], Tensor]:
         """The inputs of `TokenLosses`, and the weight of each loss that it gives. Those of filler are 0."""

@@ -5,8 +5,9 @@ import statistics
 import zlib
 from collections.abc import Sequence
 
-from engine.batches.sharing import Preamble, shared_prefix
+from engine.batches import PrefixEstimate
 from engine.packing import Packer, Tokens
+from engine.sampler import shared_prefix
 from engine.sft.format import ChatFormat
 from engine.sft.rows import Row
 
@@ -23,14 +24,14 @@ def are_shared(packer: Packer) -> bool:
     return packer.family is not None and packer.family.causal
 
 
-def preamble(row: Row, max_length: int) -> Preamble:
+def estimate_prefix(row: Row, max_length: int) -> PrefixEstimate:
     """A conversation's system prompt and tools, with an estimate of their tokens."""
     system = itertools.takewhile(lambda message: message["role"] == "system", row.get("messages", ()))
     text = "".join(message["content"] for message in system) + str(row.get("tools") or "")
-    return Preamble(zlib.crc32(text.encode()), min(len(text) / 4, max_length))
+    return PrefixEstimate(zlib.crc32(text.encode()), min(len(text) / 4, max_length))
 
 
-def opening(sequences: Sequence[Tokens]) -> np.ndarray:
+def common_ids(sequences: Sequence[Tokens]) -> np.ndarray:
     """The ids with which all of these start."""
     first = sequences[0].ids
     return first[: min(shared_prefix(first, other.ids) for other in sequences)]

@@ -2,9 +2,8 @@
 
 import random
 
-from engine import distributed
-from engine.batches import sharing
-from engine.batches.pieces import align, deal, encode
+from engine import distributed, sampler
+from engine.batches.pieces import align, encode, estimate_prefixes, examples_of_rank
 from engine.packing import Packer
 from engine.sft import prefixes, rows
 from engine.sft.encoder import Encoder
@@ -38,7 +37,7 @@ def encoder_for(records, kind="llama"):
 def test_the_default_budget_lets_a_step_compute_each_long_prompt_once():
     encoder, examples = encoder_for(with_prompts(12, prompts=2, words=600))
     world = distributed.alone("cpu")
-    share = encode(deal(examples.__getitem__, list(map(encoder.cost, examples)), encoder, world), encoder)
+    share = encode(examples_of_rank(examples.__getitem__, list(map(encoder.cost, examples)), encoder, world), encoder)
     calls = align(share, prefixes.cpu_tokens(encoder.chat, encoder.packer, examples), world)
     computed = sum(encoder.collate(call)[0]["tokens"]["input_ids"].numel() for call in calls)
     sequences = [piece.data[0].tokens.ids.tolist() for _, piece in share]
@@ -54,16 +53,16 @@ def test_the_budget_stays_small_where_nothing_is_gained(words, kind):
 
 def test_rows_with_one_prompt_meet_on_a_rank():
     encoder, examples = encoder_for(with_prompts(32, prompts=4, words=600))
-    shares = sharing.deal(list(map(encoder.cost, examples)), sharing.preambles(encoder, examples), 4)
+    shares = sampler.deal(list(map(encoder.cost, examples)), 4, estimate_prefixes(encoder, examples))
     assert sorted(at for share in shares for at in share) == list(range(32))
     assert [len({at % 4 for at in share}) for share in shares] == [1] * 4
-    one_prompt = sharing.deal([100.0] * 8, np.array([(7, 100.0)] * 8), 4)
+    one_prompt = sampler.deal([100.0] * 8, 4, np.array([(7, 100.0)] * 8))
     assert list(map(len, one_prompt)) == [2] * 4
 
 
 @given(st.lists(st.lists(st.sampled_from([1, 2, 256]), min_size=1, max_size=12), min_size=1), st.integers(1, 40))
 def test_a_call_computes_no_more_than_the_budget(sequences, budget):
-    calls = sharing.split(list(map(len, sequences)), list(map(np.array, sequences)), budget, at_least=3)
+    calls = sampler.split([(len(ids), 1) for ids in sequences], budget, 3, list(map(np.array, sequences)))
     assert len(calls) >= 3
     assert sorted(at for call in calls for at in call) == list(range(len(sequences)))
     for call in calls:
