@@ -29,6 +29,10 @@ class Config(ChatOptions):
     lr: float | None = None  # None: by the model's size
     lora_rank: int = 16
 
+    def experiment(self) -> str:
+        """The run's name, apart from that of a reranker's run on the same model."""
+        return f"sft-{super().experiment()}"
+
 
 def build_model(cfg: Config, task: SftTask, adapter: lora.Adapter | None) -> TokenLosses:
     """A module that gives each taught token's loss."""

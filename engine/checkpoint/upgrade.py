@@ -1,6 +1,8 @@
 """Older checkpoints, upgraded in memory as they are read. No other module knows of a format's version."""
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +41,15 @@ def settings(saved: Mapping[str, Any]) -> dict[str, Any]:
     if saved.get("datasets_folders"):  # format 2 resumed a format-1 run, and did not list what it assumed
         names += [name for name, value in _ADDED_IN_FORMAT_2.items() if saved.get(name) == value]
     return {**saved, **assumed, "assumed": sorted(set(names))}
+
+
+def former_default_folder(path: Path) -> Path | None:
+    """Where the chat run whose default folder is `path` lies, if it began before such names started with `sft-`."""
+    former = path.with_name(path.name.removeprefix("sft-"))
+    with suppress(OSError, ValueError):  # rerankers have that name too
+        if former != path and "chat_template" in json.loads((former / "config.json").read_bytes()):
+            return former
+    return None
 
 
 def for_a_new_run(saved: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from engine import distributed, files, log, outputs
+from engine import command_line, distributed, files, log, outputs
 from engine.compare import reading, sides
 from engine.compare.comparison import Comparison, Pair, answers
 from engine.compare.options import Comparing
@@ -92,8 +92,7 @@ def compare(first: str, second: str, cfg: Comparing) -> Comparison:
 
 def run(words: Sequence[str]) -> None:
     """`zeroloop compare`, given the words that follow that."""
-    if {"-h", "--help"} & set(words):
-        flags.given(Comparing, ["--help"], _USAGE)
+    command_line.show_help_if_asked(Comparing, words, _USAGE, "zeroloop compare")
     names = list(itertools.takewhile(lambda word: not word.startswith("--"), words))
     if len(names) != 2:
         raise UserError(f"name two sides before the flags: {_USAGE}")

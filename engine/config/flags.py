@@ -144,6 +144,8 @@ def with_saved_settings(config: type[OptionsT], typed: dict[str, Any]) -> Option
     if cfg.resume_from and not is_under_way:
         cfg = _from_checkpoint(config, cfg.resume_from, settings)
     path = run_path(cfg)
+    if not cfg.out and not folder.saved_settings(path):
+        path = upgrade.former_default_folder(path) or path
     saved = folder.saved_settings(path)
     if saved:
         if "epochs" in settings and saved.get("epochs") is None:  # it may lengthen a finished run

@@ -14,8 +14,6 @@ from engine import files, log
 from engine.data.doubts import Doubt
 from engine.errors import UserError, require
 
-import filelock
-
 HUB = "hf:"  # hf:NAME, hf:NAME:SPLIT or hf:NAME:CONFIG:SPLIT
 _DATA = re.compile(r"(?i)\.(jsonl?|ndjson|[ct]sv|txt|trec|parquet|arrow|feather|xlsx?|ods)(\.(gz|bz2|xz|zst))?$")
 _BACKUP = re.compile(r"(?i)(^|[/._ -])(bak|backup|old|orig|copy|tmp)[\d/._ -]|\(\d+\)|~\$|cache-\w+\.arrow")
@@ -106,7 +104,7 @@ def unpacked(path: str) -> str:
     if not (path.lower().endswith(".zip") and os.path.isfile(path) and zipfile.is_zipfile(path)):
         return path
     folder = files.cache_dir("unpacked") / files.digest(os.path.abspath(path), files.stamp(path))[:16]
-    with filelock.FileLock(f"{folder}.lock"):
+    with files.lock(folder.with_suffix(".lock")):
         if not folder.exists():
             with files.replacing(folder, folder=True) as scratch:
                 try:

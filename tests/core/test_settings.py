@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.ranks import Job
-from engine import cli, command_line
+from engine import cli, command_line, files
 from engine.checkpoint import folder
 from engine.cli import commands
 from engine.config import flags, run_path
@@ -176,12 +176,23 @@ def test_runs_are_named_from_their_settings():
     assert str(run_path(parse(""))) == "runs/ms-marco-MiniLM-L6-v2-embedded/lora-r16"
     assert (
         str(run_path(parse("--full --train x/gsm8k.jsonl --suffix ../b", lora_sft)))
-        == "runs/SmolLM2-135M-Instruct-gsm8k/full-.._b"
+        == "runs/SmolLM2-135M-Instruct-gsm8k/sft-full-.._b"
     )
     assert (
         str(run_path(parse("--prefix a --train sst2/train.tsv --kind residual", prompt_tune)))
         == "runs/a-all-MiniLM-L6-v2-sst2/residual-20-mlp128"
     )
+
+
+def test_chat_runs_and_rerankers_have_their_own_default_folders_and_a_stored_run_keeps_its_own():
+    line = "--model m --train t.jsonl"
+    former = run_path(parse(line))
+    assert run_path(parse(line, lora_sft)) == former.with_name("sft-lora-r16")
+    (former / "last").mkdir(parents=True)
+    for recipe, expected in ((lora_rerank, "sft-lora-r16"), (lora_sft, "lora-r16")):
+        saved = vars(parse(f"{line} --out elsewhere", recipe)) | {"run_id": "x"}
+        (former / "config.json").write_text(files.to_json(saved))
+        assert run_path(parse(line, lora_sft)).name == expected
 
 
 def test_help_is_grouped_and_states_defaults(capsys):
