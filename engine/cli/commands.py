@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from engine import command_line, files, outputs
-from engine.data import doubts
 from engine.errors import BAD_INPUT, UserError
+from engine.serving.request import Loading, Request
 from engine.settings import Settings, flag
 
 
@@ -54,18 +54,6 @@ class Inspect(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Loading(Settings):
-    """How a checkpoint's base model is found and loaded."""
-
-    base: str | None = flag(None, "Where the adapter's base model is now. None: where it was in training.")
-    trust_remote_code: bool = flag(False, "Run the code that comes with the base model.")
-    allow_pickle: bool = flag(False, "Load the base model's pickled weights.")
-    allow_mismatch: bool = flag(
-        False, "Use a model otherwise than it was trained: on another base, or without its head or pooling."
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
 class Export(Loading):
     """Merge a checkpoint into a model that stock transformers loads."""
 
@@ -86,36 +74,17 @@ class Export(Loading):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Predict(Loading):
+class Predict(Request):
     """Write scores, classes, answers or vectors for the rows of a file."""
 
-    checkpoint: str = flag(MISSING, "A checkpoint, an export, or a Hugging Face name.", positional=True)
-    data: tuple[str, ...] = flag(MISSING, "Rows as in training, which need no labels.", (bool, "given"))
     out: Path = flag(MISSING, "JSON Lines, with a line for each row.")
-    columns: tuple[str, ...] = flag((), "Other field names, as OURS=YOURS (a name, or a number from 1).")
-    ignore_fields: tuple[str, ...] = flag((), "Fields of a row or a message to read past.")
-    accept: tuple[doubts.Kind, ...] = flag((), "Doubts about the data that are no reason to stop.")
-    encoding: str = flag("utf-8", "Of text files that have no byte-order mark, such as cp1252.")
-    skip_bad_rows: bool = flag(False, "Write an error in a bad row's place instead of stopping.")
-    task: Literal["rerank", "embed", "chat"] | None = flag(None, "For a model whose files do not say what it is for.")
-    max_new_tokens: int | None = flag(None, "chat: the longest answer. None: 512.")
-    parse_special_tokens: bool | None = flag(
-        None, "chat: read <|im_start|> and the like in the data as tokens. None: as a checkpoint was trained."
-    )
-    embed_as: Literal["query", "document"] | None = flag(None, "embed: which prompt a row's `text` gets.")
-    image_root: str | None = flag(None, "rerank: where pictures' paths start. None: beside the file.")
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", "auto: bf16 on a GPU that has it.")
-    micro_tokens: int | None = flag(None, "Token budget of a forward call; lower it to save memory.")
 
     def run(self) -> None:
         from engine import distributed
         from engine.serving.predict import predict
-        from engine.serving.request import Request
 
         distributed.quiet()
-        settings = dict(vars(self))
-        out = settings.pop("out")
-        predict(Request(**settings), out)
+        predict(self, self.out)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,8 @@
 from engine.config.defaults import choose_precision, resolve
 from engine.config.identity import identify
 from engine.config.model import Lora, Model
-from engine.config.options import DTYPES, Data, Device, Options, OptionsT, Output, Reading, Sharding, Training, run_path
+from engine.config.options import DTYPES, Data, Device, Options, OptionsT, Output, Sharding, Training, run_path
+from engine.data.options import Reading
 from engine.settings import (
     BELOW_ONE,
     JUDGES,
