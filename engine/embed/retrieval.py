@@ -36,7 +36,7 @@ class Hits(NamedTuple):
 
 @dataclass(frozen=True)
 class _Texts(Sequence[Text]):
-    """A stretch of some contents as texts of one kind. They are read one by one, as the set may be large."""
+    """A range of some contents as texts of one kind. They are read one by one, as the set may be large."""
 
     contents: Sequence[Content]
     kind: Kind
@@ -76,7 +76,7 @@ class Vectors:
         return self.world.reduce(vectors)
 
     def shares(self, texts: _Texts) -> Iterator[tuple[list[int], Tensor]]:
-        """Collective. This rank's part of the vectors, some at a time, each lot after its texts' places."""
+        """Collective. This rank's vectors, in chunks: the texts' indices, and their vectors."""
         label = "embedding queries" if texts.kind == "query" else "embedding documents"
         encoder = self.vectorizer.encoder
         shares = batches.predict_shares(

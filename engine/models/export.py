@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 # How far the reloaded model's outputs may be from the checkpoint's, relative to the largest.
-TOLERANCE = 1e-3
+_TOLERANCE = 1e-3
 _ROUNDED_TOLERANCE = 0.1  # where either of the two computes with fewer bits than fp32
 
 
@@ -89,7 +89,7 @@ def export(
 ) -> None:
     """Write the merged model to the new or empty folder `out`, whole or not at all.
 
-    Each of `additions` is given the folder with the model in it, may write more files, and returns a section for the
+    Each of `additions` is given the model's folder and the job, may write more files, and returns a section for the
     card. The model is checked after them, as it is shipped.
     """
     with torch.no_grad(), files.replacing(out, folder=True) as stage:
@@ -121,13 +121,23 @@ def _save(job: Job, stage: Path, dtype: torch.dtype, is_large: bool) -> None:
     model.to(dtype).save_pretrained(stage, max_shard_size=on_disk.SHARD_BYTES)
 
 
+def difference(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The largest between two sets of outputs."""
+    return float((torch.cat([*found]) - torch.cat([*expected])).abs().max())
+
+
+def refuse_if_far(what: str, found: Sequence[Tensor], expected: Sequence[Tensor], is_rounded: bool = False) -> None:
+    """Refuse outputs that are not the `expected` ones. `is_rounded` says that either side has fewer bits than fp32."""
+    error = difference(found, expected)
+    size = max(1.0, float(torch.cat([*expected]).abs().max()))
+    if not error <= size * (_ROUNDED_TOLERANCE if is_rounded else _TOLERANCE):  # true of NaN too
+        raise UserError(f"{what} differs from the checkpoint by {error:.2g}, so nothing was written")
+
+
 def _compare(found: Sequence[Tensor], expected: Sequence[Tensor], precision: str, was_quantized: bool) -> str:
     """A sentence on how far the reloaded model is from the checkpoint. Refuses one that is too far."""
-    error = float((torch.cat([*found]) - torch.cat([*expected])).abs().max())
-    size = max(1.0, float(torch.cat([*expected]).abs().max()))
-    tolerance = TOLERANCE if precision == "fp32" and not was_quantized else _ROUNDED_TOLERANCE
-    if not error <= size * tolerance:  # true of NaN too
-        raise UserError(f"the merged model differs from the checkpoint by {error:.2g}, so nothing was written")
+    refuse_if_far("the merged model", found, expected, is_rounded=precision != "fp32" or was_quantized)
+    error = difference(found, expected)
 
     def best_five(outputs: Tensor) -> list[int]:
         return outputs.argsort(descending=True)[:5].tolist()

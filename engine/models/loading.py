@@ -90,12 +90,12 @@ def load(
         model, missing, unexpected = _read(source, cfg, auto_class)
         new = [name for name in missing if not parts.is_within(name, read_elsewhere)]
         unused = [name for name in unexpected if not parts.is_within(name, read_elsewhere)]
-        _refuse_misfits(model, source, new, unused, cfg.trust_remote_code)
+        _refuse_missing_or_unused(model, source, new, unused, cfg.trust_remote_code)
         if labels:
             replaced = [name for name in _fit_head(model, labels) if not parts.is_within(name, read_elsewhere)]
             unused += [name for name in replaced if name not in new]
             new += replaced
-    _draw_weights(model, new, cfg.seed)
+    _initialise(model, new, cfg.seed)
     model.name_or_path = source.name
     model.new_modules = sorted({name.rpartition(".")[0] for name in new})
 
@@ -166,11 +166,13 @@ def _read(source: Source, cfg: LoadConfig, auto_class: AutoClass) -> tuple[PreTr
         if "mismatch" not in str(error):
             raise
         raise UserError(f"--model {source.name}: its weights do not have the sizes that its config gives") from None
-    quantize.settle(model)
+    quantize.configure_loaded(model)
     return model, sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
 
 
-def _refuse_misfits(model: PreTrainedModel, source: Source, new: list[str], unused: list[str], trusted: bool) -> None:
+def _refuse_missing_or_unused(
+    model: PreTrainedModel, source: Source, new: list[str], unused: list[str], trusted: bool
+) -> None:
     """Only a classifier's head may be new, and a model that has code of its own must not lose weights without it."""
     may_be_new = [*parts.heads(model), "pooler"]
     lacking = [name for name in new if not matches(name, may_be_new) or "lm_head" in name]
@@ -205,7 +207,7 @@ def _fit_head(model: PreTrainedModel, labels: Sequence[str]) -> list[str]:
     return [key for key, _ in layer.named_parameters(prefix=name)]
 
 
-def _draw_weights(model: PreTrainedModel, names: list[str], seed: int) -> None:
+def _initialise(model: PreTrainedModel, names: list[str], seed: int) -> None:
     """Draw new weights from the seed alone: transformers' draws depend on whether the model is partitioned."""
     generator = torch.Generator().manual_seed(seed)
     spread = getattr(model.config, "initializer_range", 0.02)

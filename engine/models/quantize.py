@@ -38,14 +38,14 @@ def config_for(kind: str, skeleton: PreTrainedModel, dtype: torch.dtype, hot: Se
     )
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_not_cast_warning(record: logging.LogRecord) -> bool:
     return "inputs will be cast" not in record.getMessage()
 
 
-def settle(model: PreTrainedModel) -> None:
-    """Turn off two habits of bitsandbytes in a model that has just been loaded."""
+def configure_loaded(model: PreTrainedModel) -> None:
+    """Turn off bitsandbytes' repeated cast warning, and its inference-only CPU kernel."""
     if getattr(model, "is_loaded_in_8bit", False):  # every call of every layer would log that it rounds through fp16
-        logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_news)
+        logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_cast_warning)
     for module in model.modules():
         # On some CPUs, a first evaluation would repack the 4-bit weights into a form that has no backward pass.
         if hasattr(module, "support_avx512bf16_for_cpu"):

@@ -14,7 +14,7 @@ from engine.retrieval.groups import Item
 
 
 class Run(NamedTuple):
-    """A stretch of a sequence's ids."""
+    """Consecutive ids of a sequence that come from one place."""
 
     field: str | None  # the field whose text it spells; None for the template and pictures, which are never cut
     ids: list[int]
@@ -66,8 +66,8 @@ class _Writer:
         self.spans = []
 
 
-class _Noted:
-    """Stands in for a tokenizer, and notes what it would be given."""
+class _RecordingTokenizer:
+    """Records the texts that a real tokenizer would be given."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.protect = tokenizer.protect
@@ -99,15 +99,15 @@ class TemplateWriter:
 
     def prefetch(self, pairs: Iterable[tuple[Item, Item, str | None]]) -> None:
         """Tokenise at once the texts for these calls of `pair`."""
-        noted = _Noted(self.tokenizer)
-        dry_run = replace(self, tokenizer=cast(Tokenizer, noted))
+        recorder = _RecordingTokenizer(self.tokenizer)
+        dry_run = replace(self, tokenizer=cast(Tokenizer, recorder))
         for query, document, instruction in pairs:
             if self.spec.template is None:
-                noted.texts += self._texts(query, document)
+                recorder.texts += self._texts(query, document)
             elif not query.pictures and not document.pictures:
                 dry_run.pair(query, document, instruction)
-        self.tokenizer.prefetch_texts(noted.texts)
-        self.tokenizer.prefetch_markups(noted.markups)
+        self.tokenizer.prefetch_texts(recorder.texts)
+        self.tokenizer.prefetch_markups(recorder.markups)
 
     def listing(self, query: Item, documents: list[Item]) -> list[Run]:
         """The listwise prompt, with the documents numbered from 1."""

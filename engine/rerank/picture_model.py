@@ -94,7 +94,7 @@ class VisionYesNo(YesNo):
 
     @functools.cached_property
     def _filler(self) -> OnDevice:
-        """A blank picture, whose features no token reads. With it a rank that has none takes the others' path."""
+        """A blank picture that no token reads, so that a rank without pictures makes the same collective calls."""
         pixels = self.family.pixels(self.family.blank())
         inputs = {name: pixels[name] for name in self.family.tower_inputs}
         return self.frozen.run(inputs) if self.frozen else moved(inputs, self.loader.device, self.loader.dtype)

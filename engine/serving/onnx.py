@@ -14,8 +14,9 @@ from pathlib import Path
 
 from engine import log, models, sampler
 from engine.errors import UserError, require
+from engine.models import export
 from engine.packing import Tokens, pad, padding_id
-from engine.rerank import evaluation
+from engine.retrieval.metrics import Metrics
 from engine.retrieval.probe import RetrievalProbe
 
 import numpy as np
@@ -29,9 +30,6 @@ INT8_GRAPH = "onnx/model_qint8.onnx"
 _OPSET = 18  # the exporter's own, which older runtimes have too
 _LARGEST_FILE = 1 << 30  # bytes. ONNX allows twice that, and weights that go beyond lie in a file of their own
 _CALL_TOKENS = 4096
-# How far a score may be from the checkpoint's, relative to the largest.
-_TOLERANCE = 1e-3
-_ROUNDED_TOLERANCE = 0.1
 _INT8_TOLERANCE = 0.25  # relative to the range of the scores, which for some embedders is narrow
 
 Inputs = Mapping[str, np.ndarray]
@@ -136,7 +134,7 @@ def _session(path: Path) -> Run:
 class _Outcome:
     """A probe under one runtime."""
 
-    scores: list[list[float]]
+    scores: list[Tensor]
     seconds: float  # within the model
 
 
@@ -171,43 +169,28 @@ class _Runner:
                 yield from zip(call, torch.from_numpy(batch), strict=True)
 
         rows = self.probe.read(self.folder, outputs())
-        return _Outcome(_scores(self.probe, rows), sum(seconds))
+        return _Outcome(self.probe.scores(rows), sum(seconds))
 
 
-def _scores(probe: RetrievalProbe, rows: Tensor) -> list[list[float]]:
-    return [scores.tolist() for scores in probe.scores(rows)]
-
-
-def _difference(found: list[list[float]], expected: list[list[float]]) -> float:
-    return float(np.abs(np.concatenate(found) - np.concatenate(expected)).max())
-
-
-def _refuse_if_far(found: list[list[float]], expected: list[list[float]], tolerance: float) -> None:
-    difference = _difference(found, expected)
-    size = max(1.0, float(np.abs(np.concatenate(expected)).max()))
-    if not difference <= size * tolerance:  # true of NaN too
-        raise UserError(f"the ONNX graph differs from the checkpoint by {difference:.2g}, so nothing was written")
-
-
-def _ndcg(scores: list[list[float]], probe: RetrievalProbe) -> float:
-    metrics = evaluation.Metrics(["nDCG@10"])
+def _ndcg(scores: list[Tensor], probe: RetrievalProbe) -> float:
+    metrics = Metrics(["nDCG@10"])
     for group, own in zip(probe.groups, scores, strict=True):
-        metrics.add(group, own)
+        metrics.add(group, own.tolist())
     return metrics.result("probe")["nDCG@10"]
 
 
 def _report(outcomes: Mapping[str, _Outcome], probe: RetrievalProbe) -> str:
     """A table in Markdown, with a row for each runtime."""
-    expected = _scores(probe, probe.rows)
+    expected = probe.scores(probe.rows)
     has_labels = any(len(set(group.labels)) > 1 for group in probe.groups)
     rows = [["Runtime", "Largest difference", "Other best document", "Sequences a second"]]
     if has_labels:
         rows[0].append("nDCG@10")
     for name, outcome in outcomes.items():
         pairs = zip(outcome.scores, expected, strict=True)
-        changed = sum(np.argmax(found) != np.argmax(wanted) for found, wanted in pairs)
+        changed = sum(int(found.argmax() != wanted.argmax()) for found, wanted in pairs)
         speed = len(probe.sequences) / outcome.seconds
-        difference = _difference(outcome.scores, expected)
+        difference = export.difference(outcome.scores, expected)
         rows.append([name, f"{difference:.2g}", f"{changed} of {len(probe.groups)}", f"{speed:.1f}"])
         if has_labels:
             rows[-1].append(f"{_ndcg(outcome.scores, probe):.4f}")
@@ -228,18 +211,18 @@ def write(folder: Path, probe: RetrievalProbe, is_rounded: bool = False) -> str:
     """
     graph = _load(folder, probe)
     runner = _Runner(probe, folder, padding_id(graph.model.config.get_text_config()) or 0)
-    expected = _scores(probe, probe.rows)
+    expected = probe.scores(probe.rows)
     outcomes = {"PyTorch": runner(graph.run)}
     with _silence():
         _write_graphs(graph, folder)
     for name in (GRAPH, INT8_GRAPH):
         outcomes[name] = runner(_session(folder / name))
 
-    _refuse_if_far(outcomes[GRAPH].scores, outcomes["PyTorch"].scores, _TOLERANCE)
-    _refuse_if_far(outcomes[GRAPH].scores, expected, _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE)
+    export.refuse_if_far("the ONNX graph", outcomes[GRAPH].scores, outcomes["PyTorch"].scores)
+    export.refuse_if_far("the ONNX graph", outcomes[GRAPH].scores, expected, is_rounded)
     report = _report(outcomes, probe)
     spread = np.ptp(np.concatenate(expected))
-    if not _difference(outcomes[INT8_GRAPH].scores, expected) <= spread * _INT8_TOLERANCE:
+    if not export.difference(outcomes[INT8_GRAPH].scores, expected) <= spread * _INT8_TOLERANCE:
         for path in folder.glob(f"{INT8_GRAPH}*"):
             path.unlink()
         report += f"\n\nThis model does not bear int8, so {INT8_GRAPH} is left out."

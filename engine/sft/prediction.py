@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from engine import log, models
 from engine.data.doubts import Doubt
 from engine.data.index import Builder, Rows, encode
-from engine.data.values import BadRow, as_list, as_text
+from engine.data.values import BadRow, as_text
 from engine.errors import UserError
 from engine.packing import pad
 from engine.sft import rows as chat_rows
 from engine.sft.format import ChatFormat, saved_templates
-from engine.sft.messages import is_given, refuse_media
+from engine.sft.messages import refuse_media
 from engine.sft.options import Chat
 from engine.sft.rows import Row
 from engine.sft.stopping import stop_at_every_end
@@ -24,7 +24,6 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 _MAX_NEW_TOKENS = 512
 _ANY_LENGTH = 1 << 20  # of a model that has no limit to its positions
 _DUMMY_ANSWER = {"role": "assistant", "content": "…"}  # the answer without which no row is made
-_ANSWERS = ("output", "answer", "response", "outputs", "answers")
 
 
 class Question(NamedTuple):
@@ -55,27 +54,17 @@ def _unanswered(record: dict[str, Any]) -> tuple[str, Row]:
     """The format's name, and a row whose `messages` or `prompt` hold what is asked."""
     refuse_media(record)
     # Looking at them also keeps them from being reported as unread.
-    answers = [record.get(name) for name in ("completion", *_ANSWERS)]
-
-    def conversation(turns: list[Any]) -> Row:
-        return chat_rows.conversation(record, [*turns, _DUMMY_ANSWER])
-
-    for field, name in (("messages", "messages"), ("conversations", "ShareGPT")):
-        if is_given(record.get(field)):
-            return name, conversation(as_list(record[field], field))
-    if isinstance(record.get("prompt"), list) or any(map(_is_turns, answers)):
-        return "messages", conversation(chat_rows.as_turns(record.get("prompt"), "user", "prompt"))
-    if is_given(record.get("instances")):
+    answers = [record.get(name) for name in ("completion", *chat_rows.ANSWERS)]
+    name = chat_rows.recognise(record)
+    if name not in (chat_rows.MESSAGES, chat_rows.SHAREGPT) and any(map(_is_turns, answers)):
+        name = chat_rows.PROMPT_MESSAGES
+    if name == chat_rows.SELF_INSTRUCT:
         raise BadRow("a row gets one answer, so give each of its instances a row with the instruction and its input")
-    if "instruction" in record:
-        return "Alpaca", conversation(chat_rows.alpaca_prompt(record, "instruction", record))
-    has_answer = any(name in record for name in _ANSWERS)
-    has_plain_text = "prompt" in record or "text" in record
-    if "question" in record and (has_answer or not has_plain_text):  # as training chooses between them
-        return "questions", conversation(chat_rows.alpaca_prompt(record, "question", record))
+    if name and name not in (chat_rows.TEXTS, chat_rows.PLAIN_TEXT):
+        return name, chat_rows.conversation(record, [*chat_rows.turns_of(record, name), _DUMMY_ANSWER])
     for field in ("prompt", "text"):
         if field in record:
-            return "plain text", {"prompt": as_text(record[field], field)}
+            return chat_rows.PLAIN_TEXT, {"prompt": as_text(record[field], field)}
     raise BadRow(f"nothing to answer among the fields {', '.join(map(repr, record))}: give --columns question=FIELD")
 
 

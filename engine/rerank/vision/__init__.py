@@ -47,7 +47,7 @@ def family(source: models.Source, budget: int | None) -> VisionFamily:
     model_type = source.config.model_type
     if model_type not in FAMILIES:
         raise UserError(
-            f"--model {source.name} is a {model_type}, whose layout of pictures zeroloop does not know; "
+            f"--model {source.name} is a {model_type}, whose picture tokens zeroloop does not know; "
             f"pictures work with {', '.join(FAMILIES)}"
         )
     if source.config.vision_config is None:
