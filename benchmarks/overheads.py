@@ -84,7 +84,8 @@ class _BareLoop:
     def __init__(self, built: _Built) -> None:
         self.cfg = built.cfg
         model: Any = lora_rerank.build_model(replace(built.cfg, zero=0), *built.other_arguments)
-        self.module = model.to(model.builder.packer.device).train()
+        self.device = model.packer.device
+        self.module = model.to(self.device).train()
         self.trained = [p for p in model.parameters() if p.requires_grad]
         self.adamw = torch.optim.AdamW(self.trained, 1e-3, fused=True)
 

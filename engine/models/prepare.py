@@ -1,17 +1,17 @@
 """The last step before `deepspeed.initialize`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from engine import log, zero
 from engine.config import DTYPES, Options
 from engine.distributed import seed_everything
 from engine.errors import UserError
-from engine.models import freeze, parts, quantize
+from engine.models import parts, quantize
 from engine.models.fused import FusedLinear
 from engine.packing import layers
 from engine.packing.dropout import Dropout
-from engine.patterns import matches
+from engine.patterns import matches, select
 
 import torch.distributed as dist
 from torch import nn
@@ -26,7 +26,7 @@ def ready(module: ModuleT, cfg: Options) -> ModuleT:
 
     It also seeds the global generators, from which dropout draws.
     """
-    freeze.keep_hot(module, cfg.hot_modules)
+    _keep_hot(module, cfg.hot_modules)
     for parameter in module.parameters():
         if parameter.requires_grad:  # one policy at every stage: the model's dtype, over fp32 masters
             parameter.data = parameter.data.to(DTYPES[cfg.precision])
@@ -46,6 +46,19 @@ def ready(module: ModuleT, cfg: Options) -> ModuleT:
         zero.gather_without_copies()
     seed_everything(cfg.seed)
     return module
+
+
+def _keep_hot(model: nn.Module, patterns: Sequence[str]) -> None:
+    """Freeze all but the *hot* parameters, those that match a pattern. With no patterns, nothing changes."""
+    if not patterns:
+        return
+    named = model.named_parameters(remove_duplicate=False)
+    trainable = {name: parameter for name, parameter in named if parameter.requires_grad}
+    hot = select(trainable, patterns, "--hot-modules")
+    for parameter in trainable.values():
+        parameter.requires_grad_(False)
+    for name in hot:  # a tied parameter trains if any of its names matches
+        trainable[name].requires_grad_(True)
 
 
 def _compile(module: nn.Module, model: PreTrainedModel | None) -> None:

@@ -11,7 +11,7 @@ from engine.data import index, sets
 from engine.data.doubts import Doubt
 from engine.distributed import World
 from engine.errors import UserError
-from engine.models import Source
+from engine.models import Source, spec_file
 from engine.prompts import reading
 from engine.prompts.options import PromptTuning
 
@@ -107,9 +107,7 @@ class Encoder:
 
     def save(self, folder: Path) -> None:
         """Write the settings that an input must be built with."""
-        files.write_text(
-            folder / "zeroloop.json", files.to_json(self.settings | {"max_target_length": self.max_target})
-        )
+        spec_file.write(folder, "prompt", self.settings | {"max_target_length": self.max_target})
 
     def cost(self, row: Row) -> float:
         """An estimate of the row's tokens."""

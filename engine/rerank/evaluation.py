@@ -11,7 +11,7 @@ from engine import batches, log
 from engine.batches import MicroBatch, Piece
 from engine.distributed import World
 from engine.errors import UserError
-from engine.rerank.inputs import InputBuilder, Part
+from engine.rerank.inputs import Candidates, InputBuilder
 from engine.rerank.options import Reranking
 from engine.rerank.scorers import Scorer
 from engine.rerank.training import by_piece
@@ -80,11 +80,11 @@ class _Scoring:
             yield group, _merged(scores, group.listed, logits)
         self._warn_of_truncation(counts, f"{len(groups):,} listwise prompts")
 
-    def _forward(self, batch: MicroBatch[Part]) -> list[tuple[list[float], Mapping[str, int]]]:
+    def _forward(self, batch: MicroBatch[Candidates]) -> list[tuple[list[float], Mapping[str, int]]]:
         scores = self.model(**self.scorer.collate(batch)).cpu()
         return [(own.tolist(), piece.counts) for piece, own in by_piece(batch, scores)]
 
-    def _predict(self, groups: Sequence[Group], encoder: batches.Encoder[Part], counts: Counter[str]) -> Scored:
+    def _predict(self, groups: Sequence[Group], encoder: batches.Encoder[Candidates], counts: Counter[str]) -> Scored:
         """Adds what the encoder has counted, on all ranks, to `counts`."""
         budget = self.builder.budget
         for group, pieces in batches.predict(
@@ -116,7 +116,7 @@ class _ListEncoder:
     def cost(self, group: Group) -> float:
         return self.builder.cost(group)
 
-    def encode(self, group: Group) -> list[Piece[Part]]:
+    def encode(self, group: Group) -> list[Piece[Candidates]]:
         if not group.listed:  # it has no candidates
             return self.builder.encode(group)
         return [self.builder.listed(group)]

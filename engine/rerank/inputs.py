@@ -31,7 +31,7 @@ _NO_PICTURES = "this scorer reads text alone: pictures need a vision-language mo
 
 
 @dataclass(frozen=True)
-class Part:
+class Candidates:
     """Some or all of a group's candidates, from `start` on."""
 
     sequences: list[Tokens]
@@ -217,7 +217,7 @@ class InputBuilder:
         """As few pieces as fit the token budget."""
         if not group.docs:  # a query for which the retriever found nothing
             nothing, _ = self.tokens(Group(_EMPTY, [], []), [_EMPTY])
-            return [self._piece(Part([nothing], [], [0.0], None), cuts=[], weight=0)]
+            return [self._piece(Candidates([nothing], [], [0.0], None), cuts=[], weight=0)]
 
         encoded = [self.tokens(group, [doc]) for doc in group.docs]
         sequences = [sequence for sequence, _ in encoded]
@@ -230,10 +230,10 @@ class InputBuilder:
             loaded = self._load_ahead(shown)
             if self.pointwise:
                 own = group.take(range(start, end))
-                part = Part(sequences[start:end], shown, own.labels, own.teacher, start, loaded=loaded)
+                part = Candidates(sequences[start:end], shown, own.labels, own.teacher, start, loaded=loaded)
                 weight = float(end - start)
             else:
-                part = Part(sequences[start:end], shown, group.labels, group.teacher, start, known, loaded=loaded)
+                part = Candidates(sequences[start:end], shown, group.labels, group.teacher, start, known, loaded=loaded)
                 weight = 1 / len(bounds)
             pieces.append(self._piece(part, cuts[start:end], weight))
         if group.listed:
@@ -247,12 +247,14 @@ class InputBuilder:
         labels = [group.labels[at] for at in group.listed]
         best = [float(label == max(labels)) for label in labels]
         shown = _pictures(group, docs)
-        return self._piece(Part([sequence], shown, best, None, listed=True, loaded=self._load_ahead(shown)), [cut], 1)
+        return self._piece(
+            Candidates([sequence], shown, best, None, listed=True, loaded=self._load_ahead(shown)), [cut], 1
+        )
 
     def _load_ahead(self, pictures: list[Picture]) -> Sequence[object]:
         return self.family.load_ahead(pictures) if self.family else ()
 
-    def _piece(self, part: Part, cuts: list[int], weight: float) -> Piece:
+    def _piece(self, part: Candidates, cuts: list[int], weight: float) -> Piece:
         needs = set()
         if part.pictures:
             needs.add(PICTURES)

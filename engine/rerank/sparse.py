@@ -15,8 +15,9 @@ from typing import NamedTuple
 from engine.batches import MicroBatch, Piece, Step
 from engine.batches.pieces import Owned, align
 from engine.distributed import World
+from engine.packing.transfer import to_device
 from engine.rerank import training
-from engine.rerank.inputs import SPLIT, Part
+from engine.rerank.inputs import SPLIT, Candidates
 from engine.rerank.training import Batch
 from engine.rerank.vision.base import key, locate
 
@@ -31,7 +32,7 @@ _OWN_DRAWS = 0x5BA25E  # keeps these apart from the other draws of a seed and a 
 
 class _Scored(NamedTuple):
     owner: int  # the example's place in the mega-batch; -1 for filler
-    piece: Piece[Part]
+    piece: Piece[Candidates]
     scores: Tensor
 
 
@@ -58,7 +59,7 @@ def rounded(gradients: np.ndarray, grain: float, draw: float) -> np.ndarray:
     return grain * np.diff(np.floor(np.cumsum(gradients) / grain + draw), prepend=0)
 
 
-def _score_all(engine: DeepSpeedEngine, step: Step[Part]) -> list[_Scored]:
+def _score_all(engine: DeepSpeedEngine, step: Step[Candidates]) -> list[_Scored]:
     """This rank's pieces, in an order that does not depend on how they were packed."""
     scored = []
     for batch in step.micro_batches:
@@ -84,7 +85,7 @@ def _factors(gradients: np.ndarray, owners: np.ndarray, rng: np.random.Generator
     return np.divide(kept, gradients, out=np.zeros(len(kept)), where=kept != 0)
 
 
-def _only(piece: Piece[Part], chosen: np.ndarray, engine: DeepSpeedEngine) -> Piece[Part]:
+def _only(piece: Piece[Candidates], chosen: np.ndarray, engine: DeepSpeedEngine) -> Piece[Candidates]:
     """The piece with just those of its pairs."""
     sequences = [piece.data.sequences[at] for at in chosen]
     ids = np.concatenate([sequence.ids for sequence in sequences])
@@ -97,7 +98,7 @@ def _only(piece: Piece[Part], chosen: np.ndarray, engine: DeepSpeedEngine) -> Pi
 
 def _choose(
     scored: list[_Scored], factors: np.ndarray, engine: DeepSpeedEngine
-) -> Iterator[tuple[Piece[Part], np.ndarray]]:
+) -> Iterator[tuple[Piece[Candidates], np.ndarray]]:
     """The pieces of the second pass, each with its scores' places. There is at least one, as every rank has to call."""
     wanted = factors != 0
     if not wanted.any():
@@ -114,7 +115,7 @@ def _choose(
 
 
 def micro_batches(
-    engine: DeepSpeedEngine, step: Step[Part], loss: Callable[[Tensor, Batch], Tensor], seed: int, world: World
+    engine: DeepSpeedEngine, step: Step[Candidates], loss: Callable[[Tensor, Batch], Tensor], seed: int, world: World
 ) -> Iterator[Batch]:
     """Collective. As `training.micro_batches`, for a model with no dropout. `loss` gives one value for each group.
 
@@ -139,6 +140,6 @@ def micro_batches(
         is_filler = call.owners[0] is None
         # Each call reports its share of the loss, but owes its own scores' whole gradient.
         scales = np.zeros(len(places)) if is_filler else factors[places] * len(calls)
-        live_places, live_factors = scorer.builder.packer.tensors(places, scales.astype(np.float32))
+        live_places, live_factors = to_device([places, scales.astype(np.float32)], engine.device)
         share = replace(whole, inputs=scorer.collate(call), weights=whole.weights / len(calls))
         yield _Sample(**vars(share), known=known, places=live_places, factors=live_factors)

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine.batches import MicroBatch, Piece, Step, repeatable
-from engine.rerank.inputs import SPLIT, Part
+from engine.packing.transfer import to_device
+from engine.rerank.inputs import SPLIT, Candidates
 
 import numpy as np
 import torch
@@ -27,7 +28,7 @@ class Batch:
     teacher: Tensor  # likewise; zeros where there is none
     offsets: list[int]  # group g is offsets[g]:offsets[g + 1]
     weights: Tensor  # one for each group; 0 for filler
-    source: MicroBatch[Part]
+    source: MicroBatch[Candidates]
 
     def complete(self, scores: Tensor) -> Tensor:
         """The scores of whole groups: this call's, and for a split group the other parts' from the first pass."""
@@ -36,13 +37,13 @@ class Batch:
         return torch.cat([_whole_group(piece.data, own) for piece, own in by_piece(self.source, scores)])
 
 
-def by_piece(batch: MicroBatch[Part], scores: Tensor) -> Iterator[tuple[Piece[Part], Tensor]]:
+def by_piece(batch: MicroBatch[Candidates], scores: Tensor) -> Iterator[tuple[Piece[Candidates], Tensor]]:
     """Each piece of a call with its own stretch of the call's scores."""
     sizes = [piece.data.size for piece in batch.pieces]
     return zip(batch.pieces, scores.split(sizes), strict=True)
 
 
-def _whole_group(part: Part, live: Tensor) -> Tensor:
+def _whole_group(part: Candidates, live: Tensor) -> Tensor:
     if not part.known:
         return live
     # Each of the parts reports its share of the group's loss, but owes its own scores' whole gradient.
@@ -51,7 +52,7 @@ def _whole_group(part: Part, live: Tensor) -> Tensor:
     return torch.cat([by_start[start] for start in sorted(by_start)])
 
 
-def note_split_groups(batch: MicroBatch[Part], scores: Tensor) -> None:
+def note_split_groups(batch: MicroBatch[Candidates], scores: Tensor) -> None:
     """Keep a first pass's scores where the other parts of their groups will find them."""
     for piece, own in by_piece(batch, scores):
         part = piece.data
@@ -59,7 +60,7 @@ def note_split_groups(batch: MicroBatch[Part], scores: Tensor) -> None:
             part.known[part.start] = own
 
 
-def labelled(engine: DeepSpeedEngine, batch: MicroBatch[Part], inputs: dict[str, Any]) -> Batch:
+def labelled(engine: DeepSpeedEngine, batch: MicroBatch[Candidates], inputs: dict[str, Any]) -> Batch:
     """The scorer's `inputs`, with the labels and weights of the pieces."""
     labels: list[float] = []
     teacher: list[float] = []
@@ -73,18 +74,19 @@ def labelled(engine: DeepSpeedEngine, batch: MicroBatch[Part], inputs: dict[str,
         lengths.append(length)
     weights = [piece.weight for piece in batch.pieces]
 
-    packer = engine.module.builder.packer
+    arrays = [np.array(values, np.float32) for values in (labels, teacher, weights)]
+    label_tensor, teacher_tensor, weight_tensor = to_device(arrays, engine.device)
     return Batch(
         inputs=inputs,
-        labels=packer.tensor(np.array(labels, np.float32)),
-        teacher=packer.tensor(np.array(teacher, np.float32)),
+        labels=label_tensor,
+        teacher=teacher_tensor,
         offsets=list(itertools.accumulate(lengths, initial=0)),
-        weights=packer.tensor(np.array(weights, np.float32)),
+        weights=weight_tensor,
         source=batch,
     )
 
 
-def micro_batches(engine: DeepSpeedEngine, step: Step[Part]) -> Iterator[Batch]:
+def micro_batches(engine: DeepSpeedEngine, step: Step[Candidates]) -> Iterator[Batch]:
     """Collective. This rank's calls of a step. Each has a seed of its own, which its first pass has too."""
     collate = engine.module.collate
     calls = repeatable(step.micro_batches)
