@@ -9,7 +9,7 @@ import types
 import typing
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import MISSING, Field, fields, make_dataclass
-from typing import Any, Literal, TypeVar, cast
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 from engine.errors import UserError
 from engine.settings import dashed
@@ -85,7 +85,8 @@ def show_help_if_asked(
     if not any(word == "--help" or (word == "-h" and not needs_value(previous)) for previous, word in pairs):
         return
     left = _visible_fields(config)
-    hints |= {name: tyro.conf.Positional[hints[name]] for name in _positionals(config)}  # type: ignore[misc,valid-type]
+    for name in _positionals(config):
+        hints[name] = Annotated[hints[name], tyro.conf.Positional, tyro.conf.arg(metavar=name.upper())]
     groups = []
     for owner in reversed(config.__mro__):
         own = [left.pop(name) for name in vars(owner).get("__annotations__", ()) if name in left]
