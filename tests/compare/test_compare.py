@@ -20,10 +20,9 @@ import pytest
 import pytrec_eval
 import reference
 import tiny
+from readers import read
 from scipy import stats
 from sentence_transformers import SentenceTransformer
-
-from tests.data.test_readers import read
 
 MARKUP = """</title></bdi><script>document.title = 'ran'</script><img src=x> {{ 7 * 7 }} &amp; "é" 漢"""
 

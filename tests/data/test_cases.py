@@ -20,8 +20,7 @@ import pyarrow.parquet
 import pytest
 import tiny
 from PIL import Image
-
-from tests.data.test_readers import plain, read
+from readers import plain, read
 
 CASES = Path(__file__).parents[1] / "cases"
 RERANK = CASES / "rerank"

@@ -20,12 +20,10 @@ import chats
 import pytest
 import tiny
 from chats import assistant, user
+from readers import chat_encoder, pair_encoder
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
-
-from tests.dpo import test_preference_rows
-from tests.sft import test_chat_rows
 
 CASES = Path(__file__).parents[1] / "cases/preferences"
 WORLD = distributed.alone("cpu")
@@ -33,7 +31,7 @@ WORLD = distributed.alone("cpu")
 
 def read_pairs(path, **settings):
     source = SimpleNamespace(fingerprint="tiny")
-    encoder = test_preference_rows.encoder()
+    encoder = pair_encoder()
     return list(sets.read([str(CASES / path)], Reading(**settings), WORLD, dpo_reading.data_format(source, encoder)))
 
 
@@ -100,7 +98,7 @@ def test_a_prompt_is_too_long_exactly_where_nothing_is_left_to_learn(record):
     (row,) = chat.convert(record).rows
     lengths = range(2, 120)
     refused = [bool(chat.check(row, length)) for length in lengths]
-    assert refused == [not test_chat_rows.encoder(length).encode(row)[0].weight for length in lengths]
+    assert refused == [not chat_encoder(length).encode(row)[0].weight for length in lengths]
     assert refused[0] and not refused[-1]
 
 

@@ -1,9 +1,8 @@
 """Files as they are really saved give the clean file's groups, or a message with the line and the cause."""
 
-import csv
 import gzip
-import io
 import json
+import os
 import tempfile
 from pathlib import Path
 
@@ -17,33 +16,7 @@ import pytest
 import tiny
 from hypothesis import example, given
 from hypothesis import strategies as st
-
-EXPECTED = [("café?", ["yes, it is", 'a "quoted" one'], [2.5, 0]), ("q 2", ["line one; two", "12"], [1, 0])]
-PAIRS = [(query, doc, label) for query, docs, labels in EXPECTED for doc, label in zip(docs, labels, strict=True)]
-RECORDS = [dict(zip(("query", "document", "label"), pair, strict=True)) for pair in PAIRS]
-HEADER = ("query", "document", "label")
-
-
-def read(*paths, split="dev", **options):
-    return list(
-        groups.Groups(
-            groups.read(list(map(str, paths)), groups.Sources(**options), distributed.alone("cpu"), "data", split)
-        )
-    )
-
-
-def plain(found):
-    return [(group.query.text, [doc.text for doc in group.docs], group.labels) for group in found]
-
-
-def table(rows, **dialect):
-    csv.writer(text := io.StringIO(), **dialect).writerows(rows)
-    return text.getvalue()
-
-
-def lines(rows):
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-
+from readers import EXPECTED, HEADER, PAIRS, RECORDS, lines, plain, read, records, table
 
 SAVED = {
     "bom.jsonl": lines(RECORDS).encode("utf-8-sig"),
@@ -243,6 +216,29 @@ def test_the_index_is_made_once_and_again_when_the_file_changes(tmp_path, monkey
         patched.setattr(containers, "read", None)
         assert read(path) == first
     assert len(read(tiny.write(path, tiny.groups(4)))) == 4
+
+
+def test_an_absolute_path_has_one_index_from_any_directory_and_a_relative_one_does_not(tmp_path, monkeypatch):
+    shared = tiny.write(tmp_path / "data", [{"text": "shared"}])
+    indexes = set()
+    for name in ("a", "b"):
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        indexes.add(records(shared).path)
+        assert list(records(tiny.write(Path("own"), [{"text": name}]))) == [{"text": name}]
+        indexes.add(records("own").path)
+    assert len(indexes) == 3
+
+
+def test_an_index_that_is_long_unused_is_pruned(tmp_path, monkeypatch):
+    monkeypatch.setenv("ZEROLOOP_CACHE", str(tmp_path / "cache"))
+    unused, used, new = (tiny.write(tmp_path / name, [{"text": name}]) for name in ("unused", "used", "new"))
+    indexes = [records(path).path for path in (unused, used)]
+    for path in indexes:
+        os.utime(path, (0, 0))
+    records(used)
+    records(new)
+    assert [path.exists() for path in indexes] == [False, True]
 
 
 def test_an_unclosed_quote_is_not_skipped_with_the_rows_that_it_takes_in(tmp_path):

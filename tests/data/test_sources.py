@@ -21,35 +21,10 @@ import pyarrow.feather
 import pytest
 import rig
 import tiny
+from readers import EXPECTED, HEADER, PAIRS, RECORDS, folder_of, lines, plain, read, records, table, texts
 from xopen import xopen
 
-from tests.data.test_readers import EXPECTED, HEADER, PAIRS, RECORDS, lines, plain, read, table
-
 CASES = Path(__file__).parents[1] / "cases/containers"
-
-
-def records(*paths, split="train", **options):
-    """The records as any format gets them."""
-
-    def fill(builder):
-        builder.prose = True
-        for path in paths:
-            builder.read(str(path), {"text", "prompt", "completion", "messages"}, builder.add)
-
-    rows = index.index(list(map(str, paths)), Reading(**options), split, fill)
-    rows.report("data", "")
-    return rows
-
-
-def texts(*paths, **options):
-    return [row["text"] for row in records(*paths, **options)]
-
-
-def folder_of(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        tiny.write(root / name, [{"text": name}])
-    return root
 
 
 @pytest.mark.parametrize("kind", ["gz", "bz2", "xz", "zst"])
@@ -243,10 +218,8 @@ def test_workers_end_with_a_killed_reader(monkeypatch):
     has_workers.wait(60)
     workers = psutil.Process(reader.pid).children()
     reader.kill()
-    for _ in range(600):
-        if rig.alive(workers):
-            time.sleep(0.1)
-    assert len(workers) == 2 and not rig.alive(workers)
+    assert len(workers) == 2
+    rig.wait_for(lambda: not rig.alive(workers), 60)
 
 
 def test_a_recipes_own_format_is_read_again_when_its_code_changes(tmp_path):

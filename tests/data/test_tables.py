@@ -9,8 +9,7 @@ from engine.errors import UserError
 
 import openpyxl
 import pytest
-
-from tests.data.test_sources import folder_of, records, texts
+from readers import folder_of, records, texts
 
 CASES = Path(__file__).parents[1] / "cases/tables"
 

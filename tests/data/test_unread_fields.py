@@ -9,9 +9,7 @@ from engine.errors import UserError
 import pytest
 import tiny
 from chats import assistant, taught, user
-
-from tests.data import test_readers
-from tests.sft.test_chat_rows import read, taught_in
+from readers import read, read_chats, taught_in
 
 PLAIN = {"messages": [user("a"), assistant("b")]}
 MARKED = {"messages": [user("a"), assistant("b", skipLoss=True)]}
@@ -19,7 +17,7 @@ MARKED = {"messages": [user("a"), assistant("b", skipLoss=True)]}
 
 def test_masked_turns_are_not_taught():
     assert taught_in("turn-masks.jsonl") == ["Fifty-six.<|im_end|>", "Lima.<|im_end|>"]
-    rows = read("turn-masks.jsonl", ignore_fields=("step_loss_mask",))
+    rows = read_chats("turn-masks.jsonl", ignore_fields=("step_loss_mask",))
     assert [len(taught(row)) for row in rows] == [2, 2]
 
 
@@ -42,9 +40,9 @@ def test_each_name_for_a_mask(name, off):
 def test_an_unread_field_that_matters_makes_a_bad_row(record, path, name, tmp_path):
     file = tiny.write(tmp_path / "rows", [PLAIN, record])
     with pytest.raises(UserError, match=f"rows:2: {path} is not read.*--ignore-fields {name}$"):
-        read(file)
-    (row,) = read(file, skip_bad_rows=True)
-    assert read(file, ignore_fields=(name,)) == read(file, accept=("unread-fields",)) == [row, row]
+        read_chats(file)
+    (row,) = read_chats(file, skip_bad_rows=True)
+    assert read_chats(file, ignore_fields=(name,)) == read_chats(file, accept=("unread-fields",)) == [row, row]
 
 
 def test_it_is_seen_late_in_a_file_and_in_a_cell(tmp_path, monkeypatch):
@@ -52,21 +50,21 @@ def test_it_is_seen_late_in_a_file_and_in_a_cell(tmp_path, monkeypatch):
     monkeypatch.setattr(parallel, "usable_cores", lambda: 1)
     empty = {"messages": [user("a"), assistant("b", skipLoss=None)]}
     with pytest.raises(UserError, match="rows:5: messages.skipLoss"):
-        read(tiny.write(tmp_path / "rows", [PLAIN, PLAIN, PLAIN, empty, MARKED]))
+        read_chats(tiny.write(tmp_path / "rows", [PLAIN, PLAIN, PLAIN, empty, MARKED]))
     with open(tmp_path / "rows.csv", "w") as file:
         csv.writer(file).writerows([["messages"], [json.dumps(MARKED["messages"])]])
     with pytest.raises(UserError, match="rows.csv:2: messages.skipLoss"):
-        read(tmp_path / "rows.csv")
+        read_chats(tmp_path / "rows.csv")
 
 
 def test_a_tools_argument_and_a_labels_spelling_are_no_such_fields(tmp_path):
     call = assistant("", tool_calls=[{"name": "f", "arguments": {"masked": True}}])
     path = tiny.write(tmp_path / "rows", [{"messages": [user("a"), call], "label_text": "x", "glossary": "y"}])
-    (row,) = read(path, "qwen2_5", ignore_fields=("masked",))
+    (row,) = read_chats(path, "qwen2_5", ignore_fields=("masked",))
     assert row["messages"][1]["tool_calls"][0]["function"]["arguments"] == {"masked": True}
 
 
 def test_the_rule_serves_other_formats(tmp_path):
     row = {"query": "q", "docs": [{"text": "a", "label": 0}], "labels": [1]}
     with pytest.raises(UserError, match="docs.label is not read"):
-        test_readers.read(tiny.write(tmp_path / "rows", [row]))
+        read(tiny.write(tmp_path / "rows", [row]))

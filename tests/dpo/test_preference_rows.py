@@ -8,18 +8,14 @@ from engine.config import Reading
 from engine.data import sets
 from engine.data.values import BadRow
 from engine.dpo import pairs, reading
-from engine.dpo.encoder import Example, PairEncoder
-from engine.dpo.format import AnswerFormat
+from engine.dpo.encoder import Example
 from engine.errors import UserError
-from engine.packing import Packer
-from engine.sft.options import Chat
 
 import chats
 import pytest
 import tiny
-import torch
 from chats import assistant, user
-from transformers import AutoConfig
+from readers import pair_encoder
 
 SYSTEM = {"role": "system", "content": "be fast"}
 PROMPT = [SYSTEM, user("cat"), assistant("dog"), user("red\n\nsun")]
@@ -29,14 +25,8 @@ TEXTS = {"chosen": "a bird", "rejected": "a fish"}
 ALPACA = {"instruction": "red", "input": "sun", "system": "be fast", "history": [["cat", "dog"]]}
 
 
-def encoder(template=None, max_length=500):
-    settings = Chat(chat_template=template and str(chats.TEMPLATES[template]))
-    packer = Packer(AutoConfig.for_model("llama"), True, torch.device("cpu"))
-    return PairEncoder(AnswerFormat(chats.tokenizer(), settings), packer, max_length)
-
-
 def encoded(record, **settings):
-    own = encoder(**settings)
+    own = pair_encoder(**settings)
     pair = pairs.convert(record).pair
     own.check(pair)
     return own.encode(Example(pair))[0].data
@@ -118,7 +108,7 @@ def test_a_tool_call_may_be_the_answer():
 
 
 def test_the_prompt_is_computed_once():
-    own = encoder()
+    own = pair_encoder()
     data = encoded(EXPLICIT)
     computed = own.sides.inputs(data.sequences)["tokens"]["input_ids"].numel()
     assert computed <= len(data.sequences[0].tokens.ids) + data.lengths[1]
@@ -161,7 +151,7 @@ def test_bad_rows_are_named_by_file_and_line_or_skipped(tmp_path):
 
     def read(max_length, **settings):
         source = SimpleNamespace(fingerprint="tiny")
-        own = encoder(max_length=max_length)
+        own = pair_encoder(max_length=max_length)
         return sets.read([str(path)], Reading(**settings), distributed.alone("cpu"), reading.data_format(source, own))
 
     with pytest.raises(UserError, match=r"pairs.jsonl:2: chosen is missing.*\n.*pairs.jsonl:4: the prompt leaves no"):

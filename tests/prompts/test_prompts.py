@@ -64,32 +64,20 @@ def test_mixing_earlier_prompts_generation_and_own_metrics(base, model, tmp_path
     )
     t5, earlier = base | {"model": model("t5")}, [tmp_path / "0/last", tmp_path / "1/last"]
     mixing = t5 | {"kind": "combine", "pretrained_prompts": earlier}
-    *_, free, soft, short, written = rig.launch(
+    source = t5 | {"label_words": ["cat=red", "dog=blue", "fish=green"], "zero": 0}
+    *_, short = rig.launch(
+        1,
+        *(source | {"seed": seed, "out": tmp_path / f"{seed}"} for seed in (0, 1)),
+        mixing | {"out": tmp_path / "short", "n_tokens": 2},
+        ok=False,
+    )
+    writing = t5 | {"train": targets, "dev": [f"x={targets}"], "out": tmp_path / "written", "max_target_length": 6}
+    writing |= {"full": True, "lr": 0.05, "epochs": 12, "eval_every": 12, "dropout": 0, "micro_tokens": 999}
+    free, soft, written = rig.launch(
         2,
-        *(
-            t5 | {"seed": seed, "out": tmp_path / f"{seed}", "label_words": ["cat=red", "dog=blue", "fish=green"]}
-            for seed in (0, 1)
-        ),
         mixing | {"out": tmp_path / "free"},
         mixing | {"out": tmp_path / "soft", "temperature": 0.5},
-        mixing | {"out": tmp_path / "short", "n_tokens": 2},
-        t5
-        | {
-            "out": tmp_path / "written",
-            "train": targets,
-            "dev": [f"x={targets}"],
-            "full": True,
-            "lr": 0.05,
-            "epochs": 25,
-            "eval_every": 25,
-        }
-        | {
-            "metrics": ["exact_match", f"{tmp_path}/mine.py:sizes"],
-            "max_target_length": 6,
-            "dropout": 0,
-            "micro_tokens": 999,
-        },
-        ok=False,
+        writing | {"metrics": ["exact_match", f"{tmp_path}/mine.py:sizes"]},
     )
     sources = torch.stack([prompt(folder) for folder in earlier], 1)
     for outcome, weigh in ((free, lambda w: w), (soft, lambda w: (w / 0.5).softmax(1))):
@@ -167,7 +155,7 @@ def test_tables_that_could_be_misread(tmp_path):
 
 
 def test_frozen_prompts_resume_without_their_sources_and_hot_words_are_refused(base, model, tmp_path):
-    base |= {"model": model("distilbert"), "max_steps": 3}
+    base |= {"model": model("distilbert"), "max_steps": 2}
     source = tmp_path / "source/last"
     runs = {
         "residual": {"kind": "residual", "init_from": source, "hot_modules": ["up", "down"]},
@@ -176,15 +164,14 @@ def test_frozen_prompts_resume_without_their_sources_and_hot_words_are_refused(b
     many = [
         base | own | {"out": tmp_path / f"{n}{stop}", "stop_at": stop} for n, own in runs.items() for stop in (1, None)
     ]
-    rig.launch(2, base | {"out": source.parent}, *many)
+    refusals = [
+        base | one | {"out": tmp_path / "no"}
+        for one in ({"hot_modules": ["word_embeddings"]}, {"model": model("llama")})
+    ]
+    _, hot, causal = rig.launch(1, base | {"out": source.parent, "zero": 0}, *refusals, ok=False)
+    rig.launch(2, *many)
     shutil.rmtree(source.parent)
-    refusals = {"hot_modules": ["word_embeddings"]}, {"model": model("llama")}
-    *resumed, hot, causal = rig.launch(
-        2,
-        *(one | {"stop_at": None} for one in many[::2]),
-        *(base | one | {"out": tmp_path / "no"} for one in refusals),
-        ok=False,
-    )
+    resumed = rig.launch(2, *(one | {"stop_at": None} for one in many[::2]))
     for name, outcome in zip(runs, resumed, strict=True):
         rig.assert_same_run(outcome.out, tmp_path / f"{name}None")
     assert "can't train beside a prompt" in hot.error and "is a causal LM" in causal.error

@@ -18,8 +18,7 @@ import pytest
 import rig
 import tiny
 from PIL import Image
-
-from tests.data.test_readers import plain, read
+from readers import plain, read
 
 
 def turn(text, role="assistant"):
@@ -134,11 +133,11 @@ def test_mining_fusion_and_distillation(beir, model, tmp_path_factory):
     train = {"model": model("bert"), "train": beir / "taught"}
     earlier = tmp_path_factory.mktemp("mined") / "strict"
     earlier.write_text("earlier")
-    bm25, windowed, taught, strict, lists, fused, positives_only, dry, *distilled = rig.launch(
-        2,
+    (taught,) = rig.launch(2, mine | {"out": beir / "taught", "teacher": model("bert", seed=1), "margin": -99})
+    bm25, windowed, strict, lists, fused, positives_only, dry, *distilled = rig.launch(
+        1,
         mine | {"out": beir / "bm25", "window": (1, 4)},
         mine | {"out": beir / "windowed", "window": (3, 3), "run": beir / "run"},
-        mine | {"out": beir / "taught", "teacher": model("bert", seed=1), "margin": -99},
         mine | {"out": earlier, "teacher": model("bert"), "margin": 99},
         mine | {"out": beir / "lists", "top_k": 1},
         {"recipe": "score_rerank", "model": model("bert"), "data": qrels, "run": beir / "run", "fuse": 1},

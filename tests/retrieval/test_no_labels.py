@@ -12,9 +12,8 @@ import pytest
 import reference
 import rig
 import tiny
+from readers import plain, read
 from sentence_transformers import SentenceTransformer
-
-from tests.data.test_readers import plain, read
 
 TEXTS = ["red cat runs", "red dog eats", "blue fish", "big red bird sees the cat", "slow green tree", "blue moon"]
 QUERIES = ["red cat", "blue"]

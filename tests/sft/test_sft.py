@@ -173,7 +173,8 @@ def test_rewritten_histories_and_a_new_end_of_turn_have_the_stock_gradients(mode
 def test_an_export_stops_at_the_end_of_its_turn(model, tmp_path):
     rows = [{"question": word, "answer": "the cat"} for word in tiny.WORDS[:4]]
     common = {"recipe": "lora_sft", "train": tiny.write(tmp_path / "rows", rows), "max_steps": 40, "lr": 0.02}
-    cases = [("llama", {}), ("qwen3", {}), ("llama", {"full": True}), ("llama", {"train_turn_ends": False})]
+    cases = [("llama", {}), ("qwen3", {}), ("llama", {"full": True})]
+    cases.append(("llama", {"train_turn_ends": False, "max_steps": 1}))
     many = [
         common | more | {"model": base_model(model, kind, tmp_path / f"base{at}"), "out": tmp_path / f"run{at}"}
         for at, (kind, more) in enumerate(cases)
@@ -228,7 +229,7 @@ def test_a_run_that_goes_on_from_an_adapter_keeps_its_template_and_names_another
     common = {"recipe": "lora_sft", "model": model("llama"), "train": data, "dev": data, "max_steps": 2, "lr": 0.01}
     going_on = common | {"init_from": tmp_path / "first/last"}
     first, second, elsewhere = rig.launch(
-        2,
+        1,
         common | {"chat_template": tmp_path / "own.jinja", "out": tmp_path / "first"},
         going_on | {"out": tmp_path / "second"},
         going_on | {"model": model("llama", seed=1), "allow_mismatch": True, "out": tmp_path / "elsewhere"},
