@@ -106,8 +106,8 @@ def without(value: Any, names: Collection[str], is_row: bool = True) -> Any:
     return {key: without(value[key], names, is_row=False) for key in kept}
 
 
-def layout(record: dict[Any, Any]) -> Hashable:
-    """The names of a record's fields, at any depth. Records with the same layout are read alike."""
+def schema(record: dict[Any, Any]) -> Hashable:
+    """The names of a record's fields, at any depth. Records with the same schema are read alike."""
     nested: set[Any] = set()
     pending = list(record.values())
     for value in pending:

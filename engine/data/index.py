@@ -69,7 +69,7 @@ def _printable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-class _Converted(NamedTuple):
+class _ConvertedRecord(NamedTuple):
     place: str
     result: Any  # the format's, or a BadRow
     unread: list[fields.Unread]  # those that hold something
@@ -85,29 +85,29 @@ class _Converter:
         self.ignored = ignored
         self.convert = convert
         self.count = 0
-        self.harmless: set[Hashable] = set()  # the layouts in which nothing that matters is left unread
+        self.harmless: set[Hashable] = set()  # the schemas in which nothing that matters is left unread
 
-    def __call__(self, numbered: Record) -> _Converted:
+    def __call__(self, numbered: Record) -> _ConvertedRecord:
         number, raw = numbered
         place = f"{self.name}:{number}"
         self.count += 1
         try:
             record = self.columns(jsons.parse(raw) if isinstance(raw, str) else raw)
-            layout: Hashable = ()
+            schema: Hashable = ()
             if isinstance(record, dict):
                 fields.parse_messages(record)
                 record = fields.without(record, self.ignored) if self.ignored else record
-                layout = fields.layout(record)
-            if self.count > parallel.ALONE and layout in self.harmless:  # watching is slow
-                return _Converted(place, self.convert(record, place), [], None)
+                schema = fields.schema(record)
+            if self.count > parallel.SERIAL_ITEMS and schema in self.harmless:  # watching is slow
+                return _ConvertedRecord(place, self.convert(record, place), [], None)
             record = fields.watched(record)
             result = self.convert(record, place)
         except BadRow as problem:
-            return _Converted(place, problem, [], self.columns.found)
+            return _ConvertedRecord(place, problem, [], self.columns.found)
         unread = [field for field in dict.fromkeys(fields.unread(record)) if field.name not in self.ignored]
         if not any(field.may_change_meaning for field in unread):
-            self.harmless.add(layout)
-        return _Converted(place, result, [field for field in unread if not field.is_empty], self.columns.found)
+            self.harmless.add(schema)
+        return _ConvertedRecord(place, result, [field for field in unread if not field.is_empty], self.columns.found)
 
 
 class Builder:

@@ -18,7 +18,7 @@ from engine.distributed import usable_cores
 
 T = TypeVar("T")
 R = TypeVar("R")
-ALONE = 1000  # so many items are done in this process, so that short streams start no other
+SERIAL_ITEMS = 1000  # so many items are done in this process, so that short streams start no other
 _CHUNK = 500
 _MOST_WORKERS = 6  # one process takes in the results, and can't keep up with more
 _function: Callable[[Any], Any]  # set in a worker
@@ -27,7 +27,7 @@ _function: Callable[[Any], Any]  # set in a worker
 def ordered_map(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """The results in order. Workers are forked, so `function` may be a closure, but what it changes there is lost."""
     items = iter(items)
-    yield from map(function, itertools.islice(items, ALONE))
+    yield from map(function, itertools.islice(items, SERIAL_ITEMS))
     workers = min(usable_cores(), _MOST_WORKERS)
     if workers == 1 or sys.platform != "linux" or multiprocessing.current_process().daemon:
         yield from map(function, items)

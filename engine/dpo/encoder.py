@@ -53,7 +53,7 @@ class Answers:
 
     @property
     def log_ratio(self) -> Tensor:
-        """How far the model has moved towards the answer. Times beta, this is its *reward*."""
+        """log(policy / reference). Times beta, this is the implicit reward."""
         return self.log_probability - self.reference
 
 

@@ -1,6 +1,6 @@
 """TRL's, LLaMA-Factory's, ms-swift's and OpenAI's preference formats, as one kind of row.
 
-A pair has `chosen` and `rejected`, each a row of `engine.sft.rows` in which the answer alone is taught. It may have
+A pair has `chosen` and `rejected`, each a row of `engine.sft.rows` in which the answer alone is supervised. It may have
 `weight`.
 """
 

@@ -18,7 +18,7 @@ import numpy as np
 
 _UNKNOWN = np.inf  # no log-probability is above 0
 _MINUTES_BETWEEN_SAVES = 10
-_CPU_BUDGETS = 3  # a CPU's budget is small for the sake of the graph, and a call with none is faster with more
+_CPU_BUDGETS = 3  # no graph is kept, so a CPU is faster with larger micro-batches than in training
 
 
 class Scored(NamedTuple):

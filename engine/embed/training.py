@@ -1,4 +1,4 @@
-"""A step in which every query meets every document of the mega-batch, on any layout.
+"""In-batch negatives over the whole mega-batch, on any number of ranks, by GradCache.
 
 A first pass makes all the vectors with no graph, and the ranks exchange them. The loss is taken over those, a block of
 queries at a time, which gives the gradient of each vector. A second pass carries that into the model, a micro-batch
@@ -83,7 +83,7 @@ class Passes:
         vectors = torch.zeros(len(self.contrast) + 1, engine.module.spec.width, device=world.device)
         for call, rows in zip(self.calls[1:], self.rows[1:], strict=True):
             vectors[rows] = call.without_graph(self._forward)
-        # One call's activations fit, so one call is made only once. A step of one micro-batch then costs no more.
+        # GradCache: keep the first micro-batch's graph, so a one-call step needs no second forward.
         self.kept = self.calls[0].with_graph(self._forward)
         vectors[self.rows[0]] = self.kept.detach()
         self.vectors = self._summed(vectors).requires_grad_()

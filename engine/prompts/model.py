@@ -103,6 +103,6 @@ class Prompted(nn.Module):
             min_length=0,
             no_repeat_ngram_size=0,
             max_new_tokens=self.encoder.max_target,
-            # Under ZeRO-3 a rank that has finished keeps the others company.
+            # Under ZeRO-3 a rank that has finished must keep calling, so that the all-gathers match.
             synced_gpus=dist.is_initialized() and dist.get_world_size() > 1,
         )

@@ -1,9 +1,8 @@
 """A step that scores every pair, and back-propagates only a sample of them.
 
 Most pairs are easy, and the loss hardly depends on their scores. So all are first scored with no graph, and the loss's
-gradient at each score is rounded at random to a multiple of a *grain*. Only the pairs where it is not zero then go
-through the model again. The rounding is right on average, so the step's gradient is an unbiased estimate of the exact
-one. The logged loss is exact.
+gradient at each score is stochastically rounded to a multiple of a step size, the grain. Only the pairs where it is not
+zero go through the model again. The step's gradient is an unbiased estimate of the exact one; the logged loss is exact.
 """
 
 import itertools
@@ -27,7 +26,7 @@ from deepspeed import DeepSpeedEngine
 from torch import Tensor
 
 GRAIN = 1.0  # times the root mean square of the mega-batch's gradients; rounding adds at most GRAIN² / 4 of their power
-_OWN_DRAWS = 0x5BA25E  # keeps these apart from the other draws of a seed and a step
+_RNG_STREAM = 0x5BA25E  # keeps these apart from the other draws of a seed and a step
 
 
 class _Scored(NamedTuple):
@@ -129,7 +128,7 @@ def micro_batches(
     leaf = known.detach().requires_grad_()
     (gradients,) = torch.autograd.grad((loss(whole.complete(leaf), whole) * whole.weights).sum(), leaf)
     owners = np.repeat([one.owner for one in scored], [len(one.scores) for one in scored])
-    rng = np.random.default_rng([seed, step.number, _OWN_DRAWS])
+    rng = np.random.default_rng([seed, step.number, _RNG_STREAM])
     factors = _factors(gradients.cpu().double().numpy(), owners, rng, world)
 
     chosen = list(_choose(scored, factors, engine))
@@ -138,7 +137,7 @@ def micro_batches(
     for call in calls:
         places = np.concatenate([places_of[id(piece.data)] for piece in call.pieces])
         is_filler = call.owners[0] is None
-        # Each call reports its share of the loss, but owes its own scores' whole gradient.
+        # The loss is divided among the calls, so scale up to give each score its full gradient.
         scales = np.zeros(len(places)) if is_filler else factors[places] * len(calls)
         live_places, live_factors = to_device([places, scales.astype(np.float32)], engine.device)
         share = replace(whole, inputs=scorer.collate(call), weights=whole.weights / len(calls))

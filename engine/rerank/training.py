@@ -38,7 +38,7 @@ class Batch:
 
 
 def by_piece(batch: MicroBatch[Candidates], scores: Tensor) -> Iterator[tuple[Piece[Candidates], Tensor]]:
-    """Each piece of a call with its own stretch of the call's scores."""
+    """Each piece of a call with its own slice of the call's scores."""
     sizes = [piece.data.size for piece in batch.pieces]
     return zip(batch.pieces, scores.split(sizes), strict=True)
 
@@ -46,7 +46,7 @@ def by_piece(batch: MicroBatch[Candidates], scores: Tensor) -> Iterator[tuple[Pi
 def _whole_group(part: Candidates, live: Tensor) -> Tensor:
     if not part.known:
         return live
-    # Each of the parts reports its share of the group's loss, but owes its own scores' whole gradient.
+    # The group's loss is divided among its parts, so scale up to give each score its full gradient.
     live = live.detach() + (live - live.detach()) * len(part.known)
     by_start = part.known | {part.start: live}
     return torch.cat([by_start[start] for start in sorted(by_start)])

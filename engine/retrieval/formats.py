@@ -9,7 +9,7 @@ from typing import Any
 from engine.data.values import BadRow, ClassNumber, as_list, as_number, as_text, first_key, is_number, shown
 from engine.retrieval import entries
 from engine.retrieval.entries import DOCUMENT, DOCUMENT_ID, ID, IMAGE, LABEL, QUERY, QUERY_ID, Entry, entry
-from engine.retrieval.labels import Kind, kind_of, kind_of_pair
+from engine.retrieval.labels import LabelKind, kind_of, kind_of_pair
 
 NATIVE = "native or FlagEmbedding rows"
 QRELS = "qrels"
@@ -49,7 +49,7 @@ class Draft:
     warning: str | None = None
     teacher_is_aside: bool = False  # whether its scores count towards the fingerprint only under a loss that uses them
     is_rated: bool = False  # its labels are numbers that the file gives, and not the sides that it lists
-    unclear: Kind | None = None  # what those numbers are, if they don't say which documents are positive
+    unclear: LabelKind | None = None  # what those numbers are, if they don't say which documents are positive
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from engine.data.values import ClassNumber, as_list, as_number, first_key, is_nu
 from engine.errors import UserError
 from engine.retrieval.entries import LABEL
 
-Kind = Literal["scores", "classes"]
-_QUESTIONS: dict[Kind, str] = {
+LabelKind = Literal["scores", "classes"]
+_QUESTIONS: dict[LabelKind, str] = {
     "scores": "the labels are scores, so from which score is a pair a positive? Say it with --positive-above SCORE",
     "classes": (
         "the labels may be classes, so which class is the positive? Say it with --positive-class LABEL; "
@@ -18,12 +18,12 @@ _QUESTIONS: dict[Kind, str] = {
 }
 
 
-def kind_of(labels: Iterable[float]) -> Kind | None:
+def kind_of(labels: Iterable[float]) -> LabelKind | None:
     """`scores` where a label above 0 is no whole number."""
     return "scores" if any(label > 0 and label % 1 for label in labels) else None
 
 
-def kind_of_pair(record: dict[str, Any], key: str, label: float, for_retriever: bool) -> Kind | None:
+def kind_of_pair(record: dict[str, Any], key: str, label: float, for_retriever: bool) -> LabelKind | None:
     """What a pair's label in the field `key` is, unless it is plainly a grade.
 
     NLI's 2 is a contradiction, and a search engine's is the best hit. A reranker takes grades of a query's documents.
@@ -61,6 +61,6 @@ def choose_class(record: dict[str, Any], positive: str) -> None:
 def refuse_unclear(rows: Rows, takes_scores: bool = False) -> None:
     """Refuse labels that don't say which pairs are positive. `takes_scores` is for a use that needs only an order."""
     places = rows.facts.get("unclear_labels", {})
-    kind: Kind = "scores" if "scores" in places else "classes"  # among scores, a whole number is no class
+    kind: LabelKind = "scores" if "scores" in places else "classes"  # among scores, a whole number is no class
     if kind in places and not (takes_scores and kind == "scores"):
         raise UserError(f"{places[kind]}: {_QUESTIONS[kind]}")

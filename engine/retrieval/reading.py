@@ -20,7 +20,7 @@ from engine.retrieval import formats, judgements
 from engine.retrieval.entries import Entry
 from engine.retrieval.formats import Draft
 from engine.retrieval.judgements import Collection, Judgement
-from engine.retrieval.labels import Kind, above, choose_class
+from engine.retrieval.labels import LabelKind, above, choose_class
 from engine.retrieval.pool import Lookup, Pool, Stored, beir_files
 
 import orjson
@@ -40,14 +40,14 @@ _THREE_COLUMNS = (
 )
 
 
-class _Part(NamedTuple):
+class _PartialRow(NamedTuple):
     """A partial draft, ready to be stored until the rest of its query has been read."""
 
     format: str
     warning: str | None
     query: bytes
     body: bytes
-    unclear: Kind | None
+    unclear: LabelKind | None
 
 
 class _Row(NamedTuple):
@@ -62,7 +62,7 @@ class _Row(NamedTuple):
     labels: list[float]
     instruction: str | None
     pictures: int  # the most that are shown together
-    unclear: Kind | None = None
+    unclear: LabelKind | None = None
     looks_like_ids: bool = False
 
 
@@ -83,7 +83,7 @@ def _refers_elsewhere(draft: Draft) -> bool:
     return None in texts or any(images)
 
 
-def _checked(draft: Draft) -> _Part | _Row:
+def _checked(draft: Draft) -> _PartialRow | _Row:
     warning = draft.warning
     if both := _on_both_sides(draft):
         if draft.format not in (formats.QRELS, formats.LABELLED_PAIRS):  # where two judgements may share a text
@@ -91,7 +91,7 @@ def _checked(draft: Draft) -> _Part | _Row:
         warning = "one document of a query is judged both positive and negative"
     if draft.partial:
         query = encode([draft.query, draft.instruction])
-        return _Part(draft.format, warning, query, encode(vars(draft)), draft.unclear)
+        return _PartialRow(draft.format, warning, query, encode(vars(draft)), draft.unclear)
     labels = above(draft.labels, 0)
     if max([0.0, *labels, *draft.missed]) > TOP_GRADE:
         raise BadRow(f"a label is over {TOP_GRADE:,}: is that column an id?")
@@ -184,7 +184,7 @@ def _joined(parts: list[Draft]) -> Draft:
     return whole
 
 
-def _join_stored(stored: tuple[str, list[bytes]]) -> tuple[str, _Part | _Row | BadRow]:
+def _join_stored(stored: tuple[str, list[bytes]]) -> tuple[str, _PartialRow | _Row | BadRow]:
     place, bodies = stored
     try:
         return place, _checked(_joined([Draft(**orjson.loads(body)) for body in bodies]))
@@ -192,7 +192,7 @@ def _join_stored(stored: tuple[str, list[bytes]]) -> tuple[str, _Part | _Row | B
         return place, problem
 
 
-class _Headless:
+class _HeaderlessTable:
     """Names the columns of a table that has no header, going by its first row."""
 
     def __init__(self, pool: Pool, is_run: bool) -> None:
@@ -312,13 +312,13 @@ class Reader:
             raise UserError(f"--run {source} has no rows")
 
     def _read_rows(self, source: str, is_run: bool = False) -> None:
-        headless = _Headless(self.pool, is_run)
+        headerless = _HeaderlessTable(self.pool, is_run)
         has_pool = bool(self.pool.done)
 
-        def convert(record: Any, place: str) -> Collection | Judgement | Draft | _Part | _Row:
+        def convert(record: Any, place: str) -> Collection | Judgement | Draft | _PartialRow | _Row:
             """As far as a record can be taken without the pool."""
             has_header = isinstance(record, dict)
-            record = record if has_header else headless.named(record, place)
+            record = record if has_header else headerless.named(record, place)
             if not has_pool and not is_run and (plain := _plain_row(record)):
                 return plain
             judgement = judgements.judgement(record)
@@ -334,7 +334,7 @@ class Reader:
                 return draft
             return _checked(draft)
 
-        def take(found: Collection | Judgement | Draft | _Part | _Row, place: str) -> None:
+        def take(found: Collection | Judgement | Draft | _PartialRow | _Row, place: str) -> None:
             self.builder.recognised(source, found.format)
             if isinstance(found, Collection):
                 self._add_collection(found, place)
@@ -386,7 +386,7 @@ class Reader:
                 yield places[0], list(bodies)
                 progress.advance(len(bodies))
 
-    def _store_or_reject(self, found: Draft | _Part | _Row | BadRow, place: str) -> None:
+    def _store_or_reject(self, found: Draft | _PartialRow | _Row | BadRow, place: str) -> None:
         try:
             if isinstance(found, BadRow):
                 raise found
@@ -394,12 +394,12 @@ class Reader:
         except BadRow as problem:
             self.builder.reject(place, problem)
 
-    def _store(self, row: _Part | _Row, place: str) -> None:
+    def _store(self, row: _PartialRow | _Row, place: str) -> None:
         if row.warning:
             self.builder.warn(place, row.warning)
         if row.unclear and not self.are_labels_explained:
             self.facts["unclear_labels"].setdefault(row.unclear, place)
-        if isinstance(row, _Part):
+        if isinstance(row, _PartialRow):
             self.db.execute("INSERT INTO partial VALUES (?, ?, ?)", (row.query, row.body, place))
             return
         self.builder.add(row.body, place, row.tags, row.query, row.without_teacher)

@@ -188,15 +188,17 @@ class Encoder:
         return sequences, counts
 
     def _sequence(self, row: Row, text: str, whole: Tokenised) -> LabelledSequence | None:
-        taught = 1 + np.flatnonzero(whole.messages[1 : self.max_length] >= 0)  # nothing predicts the first token
-        if not len(taught):
+        supervised = 1 + np.flatnonzero(whole.messages[1 : self.max_length] >= 0)  # nothing predicts the first token
+        if not len(supervised):
             return None
-        weights = self._weights(row, Targets(whole.ids[taught], whole.messages[taught], whole.offsets[taught], text))
-        taught = taught[weights > 0]
-        if not len(taught):
+        weights = self._weights(
+            row, Targets(whole.ids[supervised], whole.messages[supervised], whole.offsets[supervised], text)
+        )
+        supervised = supervised[weights > 0]
+        if not len(supervised):
             return None
-        tokens = Tokens(whole.ids[: taught[-1]], read=taught - 1)  # nothing after the last target matters
-        return LabelledSequence(tokens, whole.ids[taught], weights[weights > 0])
+        tokens = Tokens(whole.ids[: supervised[-1]], read=supervised - 1)  # nothing after the last target matters
+        return LabelledSequence(tokens, whole.ids[supervised], weights[weights > 0])
 
     def _weights(self, row: Row, targets: Targets) -> np.ndarray:
         weights = np.full(len(targets.ids), row.get("weight", 1), np.float32)

@@ -64,7 +64,7 @@ class ChatFormat:
         return rows.convert(record)
 
     def check(self, row: Row, max_length: int | None = None) -> list[Doubt]:
-        """Raises BadRow if a row can't be taught as it is meant. Else it gives the doubts about it."""
+        """Raises BadRow if a row can't be trained on as it is meant. Else it gives the doubts about it."""
         doubts = []
         is_spelt = not self.parses_special_tokens and self._special_token_in(row)
         if "messages" in row:
@@ -74,7 +74,7 @@ class ChatFormat:
             first = next(rendered)
             doubts += omissions.check(template, protected, itertools.chain([first], rendered))
             start = Transcript(first.prompt_from(0) + first.answer, [first.span])
-            written = [row["messages"][at] for at in turns.taught_messages(row)]  # a user may type anything
+            written = [row["messages"][at] for at in turns.supervised_messages(row)]  # a user may type anything
         else:
             start = self.completion(row["prompt"], row["completion"])
             written = [row["prompt"], row["completion"]]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 CHUNK_LOGITS = 1 << 23  # on a CPU; a GPU takes 16 times as many
 
 
-class Head(NamedTuple):
+class OutputHead(NamedTuple):
     """An output head, and what the model does to its output.
 
     Where PEFT trains single tokens, `token_rows` stands in for the rows `token_ids` of `weight`.
@@ -22,7 +22,7 @@ class Head(NamedTuple):
     token_rows: Tensor | None = None
 
 
-def token_losses(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
+def token_losses(hidden: Tensor, targets: Tensor, head: OutputHead) -> Tensor:
     """-log p(target) in fp32 for each row of `hidden`. Any function of these may be differentiated."""
     shift = None
     if head.token_rows is not None:
@@ -33,10 +33,12 @@ def token_losses(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
 class _Chunk(NamedTuple):
     tokens: slice
     losses: Tensor
-    slopes: Tensor  # [tokens, vocabulary]: the gradient of each token's loss by the head's output, if asked for
+    grad_output: Tensor  # [tokens, vocabulary]: d(token's loss) / d(head's output), if asked for
 
 
-def _chunks(hidden: Tensor, shift: Tensor | None, targets: Tensor, head: Head, with_slopes: bool) -> Iterator[_Chunk]:
+def _chunks(
+    hidden: Tensor, shift: Tensor | None, targets: Tensor, head: OutputHead, with_grads: bool
+) -> Iterator[_Chunk]:
     most_logits = CHUNK_LOGITS * 16 if hidden.is_cuda else CHUNK_LOGITS
     size = max(1, most_logits // len(head.weight))
     for start in range(0, len(hidden), size):
@@ -45,15 +47,16 @@ def _chunks(hidden: Tensor, shift: Tensor | None, targets: Tensor, head: Head, w
         if shift is not None and head.token_ids is not None:
             output.index_add_(1, head.token_ids, shift[tokens])
         with torch.enable_grad():
-            logits = head.finish(output.requires_grad_(with_slopes).float()).float()
+            logits = head.finish(output.requires_grad_(with_grads).float()).float()
         log_probabilities = logits.log_softmax(1)
         wanted = targets[tokens, None]
         losses = -log_probabilities.gather(1, wanted)
-        slopes = output.new_empty(0)
-        if with_slopes:
-            by_logits = log_probabilities.exp_().scatter_(1, wanted, torch.expm1(-losses))  # p, and p - 1 at the target
-            (slopes,) = torch.autograd.grad(logits, output, by_logits)
-        yield _Chunk(tokens, losses[:, 0], slopes)
+        grad_output = output.new_empty(0)
+        if with_grads:
+            # The gradient of cross-entropy is p, and p - 1 at the target.
+            grad_logits = log_probabilities.exp_().scatter_(1, wanted, torch.expm1(-losses))
+            (grad_output,) = torch.autograd.grad(logits, output, grad_logits)
+        yield _Chunk(tokens, losses[:, 0], grad_output)
 
 
 class _Losses(torch.autograd.Function):
@@ -69,26 +72,26 @@ class _Losses(torch.autograd.Function):
         bias: Tensor | None,
         shift: Tensor | None,
         targets: Tensor,
-        head: Head,
+        head: OutputHead,
         is_training: bool,
     ) -> Tensor:
         head_trains = weight.requires_grad or (bias is not None and bias.requires_grad)
-        with_slopes = is_training and not head_trains
+        with_grads = is_training and not head_trains
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
-        by_hidden = torch.empty_like(hidden) if with_slopes else None
-        by_shift = torch.empty_like(shift) if with_slopes and shift is not None else None
-        for chunk in _chunks(hidden, shift, targets, head, with_slopes):
+        grad_hidden = torch.empty_like(hidden) if with_grads else None
+        grad_shift = torch.empty_like(shift) if with_grads and shift is not None else None
+        for chunk in _chunks(hidden, shift, targets, head, with_grads):
             losses[chunk.tokens] = chunk.losses
-            if by_hidden is not None:
-                by_hidden[chunk.tokens] = chunk.slopes @ weight
-            if by_shift is not None:
-                by_shift[chunk.tokens] = chunk.slopes[:, head.token_ids]
+            if grad_hidden is not None:
+                grad_hidden[chunk.tokens] = chunk.grad_output @ weight
+            if grad_shift is not None:
+                grad_shift[chunk.tokens] = chunk.grad_output[:, head.token_ids]
         if head_trains:
             ctx.head = head
             ctx.save_for_backward(hidden, shift, targets)
         else:
             ctx.head = None
-            ctx.save_for_backward(by_hidden, by_shift)
+            ctx.save_for_backward(grad_hidden, grad_shift)
         return losses
 
     @staticmethod
@@ -96,27 +99,27 @@ class _Losses(torch.autograd.Function):
         if ctx.head is not None:
             hidden, shift, targets = ctx.saved_tensors
             return *_recomputed_gradients(hidden, shift, targets, ctx.head, scales), None, None, None
-        by_hidden, by_shift = (None if slopes is None else slopes * scales[:, None] for slopes in ctx.saved_tensors)
-        return by_hidden, None, None, by_shift, None, None, None
+        grad_hidden, grad_shift = (None if grad is None else grad * scales[:, None] for grad in ctx.saved_tensors)
+        return grad_hidden, None, None, grad_shift, None, None, None
 
 
 def _recomputed_gradients(
-    hidden: Tensor, shift: Tensor | None, targets: Tensor, head: Head, scales: Tensor
+    hidden: Tensor, shift: Tensor | None, targets: Tensor, head: OutputHead, scales: Tensor
 ) -> tuple[Tensor | None, ...]:
-    """By the hidden states, the head's weight, its bias, and the shift."""
-    by_hidden = torch.empty_like(hidden)
-    by_shift = None if shift is None else torch.empty_like(shift)
-    by_weight = torch.zeros_like(head.weight, dtype=torch.float32) if head.weight.requires_grad else None
-    by_bias = None if head.bias is None else torch.zeros_like(head.bias, dtype=torch.float32)
-    for chunk in _chunks(hidden, shift, targets, head, with_slopes=True):
-        slopes = chunk.slopes.mul_(scales[chunk.tokens, None])
-        by_hidden[chunk.tokens] = slopes @ head.weight
-        if by_shift is not None:
-            by_shift[chunk.tokens] = slopes[:, head.token_ids]
-        if by_bias is not None:
-            by_bias += slopes.sum(0, dtype=torch.float32)
-        if by_weight is not None and slopes.dtype == torch.float32:
-            by_weight.addmm_(slopes.T, hidden[chunk.tokens])
-        elif by_weight is not None:
-            by_weight += slopes.T @ hidden[chunk.tokens]
-    return by_hidden, by_weight, by_bias, by_shift
+    """The gradients of the hidden states, the head's weight, its bias, and the shift."""
+    grad_hidden = torch.empty_like(hidden)
+    grad_shift = None if shift is None else torch.empty_like(shift)
+    grad_weight = torch.zeros_like(head.weight, dtype=torch.float32) if head.weight.requires_grad else None
+    grad_bias = None if head.bias is None else torch.zeros_like(head.bias, dtype=torch.float32)
+    for chunk in _chunks(hidden, shift, targets, head, with_grads=True):
+        grad_output = chunk.grad_output.mul_(scales[chunk.tokens, None])
+        grad_hidden[chunk.tokens] = grad_output @ head.weight
+        if grad_shift is not None:
+            grad_shift[chunk.tokens] = grad_output[:, head.token_ids]
+        if grad_bias is not None:
+            grad_bias += grad_output.sum(0, dtype=torch.float32)
+        if grad_weight is not None and grad_output.dtype == torch.float32:
+            grad_weight.addmm_(grad_output.T, hidden[chunk.tokens])
+        elif grad_weight is not None:
+            grad_weight += grad_output.T @ hidden[chunk.tokens]
+    return grad_hidden, grad_weight, grad_bias, grad_shift

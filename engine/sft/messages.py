@@ -18,8 +18,8 @@ _ROLES = {
 _CALLING_ROLES = ("function_call", "tool_call")  # their content is a call, in JSON
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA = tuple(kind + end for kind in ("image", "audio", "video") for end in ("", "s", "_url", "_path"))
-_SWITCHES = ("loss", "train", "training", "trainable", "loss_mask", "step_loss_mask")  # false leaves it untaught
-_MASKED = "masked"  # true leaves it untaught
+_SWITCHES = ("loss", "train", "training", "trainable", "loss_mask", "step_loss_mask")  # false leaves it out of the loss
+_MASKED = "masked"  # true leaves it out of the loss
 _FACTORS = ("weight", "loss_scale")
 
 
@@ -58,7 +58,7 @@ def weight_of(record: Record) -> float:
     return weight
 
 
-def is_taught(message: Message) -> bool:
+def is_supervised(message: Message) -> bool:
     """Whether the loss is on this message."""
     return message["role"] == "assistant" and message.get("weight") != 0
 
@@ -137,7 +137,7 @@ def _refuse_what_cannot_be_honoured(turn: Record, role: str) -> None:
         if name in turn and is_given(turn[name]):
             raise BadRow(f"a message has {name}, which supervised fine-tuning can't honour")
     if is_given(turn.get("label")) and str(turn["label"]).lower() not in ("true", "1"):
-        raise BadRow(f"a message has the label {shown(turn['label'])}: to leave it untaught, give it weight 0")
+        raise BadRow(f"a message has the label {shown(turn['label'])}: to leave it out of the loss, give it weight 0")
     for name in _SWITCHES:
         if role != "assistant" and name in turn and is_given(turn[name]) and as_number(turn[name], name):
             raise BadRow(f"only the assistant's turns are taught, and a {role} message has {name} set")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 from engine import models
 from engine.errors import UserError
 from engine.packing import Packer
-from engine.sft.loss import Head, token_losses
+from engine.sft.loss import OutputHead, token_losses
 
 import deepspeed
 import peft
@@ -136,7 +136,7 @@ class TokenLosses(nn.Module):
         """-log p(target) at each position that is read. `tokens` and `read` are from `Packer.collate`."""
         hidden, tape = self._run_up_to_head(tokens)
         linear = self._linear()
-        head = Head(linear.weight, linear.bias, tape.play)
+        head = OutputHead(linear.weight, linear.bias, tape.play)
         layer = self._token_layer()
         if layer is not None and not layer.disable_adapters:
             rows = layer.trainable_tokens_delta[layer.active_adapters[0]]

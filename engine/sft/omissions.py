@@ -1,7 +1,7 @@
 """What a chat template leaves out of a conversation.
 
-A short text may turn up anywhere by chance, so this is asked of a *stand-in*: a conversation of the same shape, in
-which each text is a numbered cue. Most rows of a set have one of a few shapes, so the answer is remembered.
+A short text may turn up anywhere by chance, so we render a probe: a conversation of the same shape, in which each text
+is a numbered sentinel. Most rows of a set have one of a few shapes, so the result is cached.
 """
 
 import functools
@@ -14,12 +14,14 @@ from engine.data.values import BadRow
 from engine.sft.messages import Message
 from engine.sft.rows import Row
 from engine.sft.template import Template
-from engine.sft.turns import Turn, taught_messages, turns
+from engine.sft.turns import Turn, supervised_messages, turns
 
-_CUES = re.compile(r"zqxj\d+[a-z]+\d*jxqz")
-_TOOLS_CUE = "zqxj0tools0jxqz"
+_SENTINELS = re.compile(r"zqxj\d+[a-z]+\d*jxqz")
+_TOOLS_SENTINEL = "zqxj0tools0jxqz"
 _PARAMETERS = {"type": "object", "properties": {"at": {"type": "string", "description": "Where"}}, "required": ["at"]}
-_TOOLS = [{"type": "function", "function": {"name": _TOOLS_CUE, "description": "Looks", "parameters": _PARAMETERS}}]
+_TOOLS = [
+    {"type": "function", "function": {"name": _TOOLS_SENTINEL, "description": "Looks", "parameters": _PARAMETERS}}
+]
 _ADVICE = "give --chat-template one that keeps it"
 _ENDLESS = Doubt(
     "template",
@@ -29,36 +31,36 @@ _ENDLESS = Doubt(
 _NO_TOOLS = Doubt("template", "the chat template leaves out tools", "give --chat-template one that keeps them")
 
 
-def _cue(message: int, part: str, number: int = 0) -> str:
+def _sentinel(message: int, part: str, number: int = 0) -> str:
     return f"zqxj{message}{part}{number}jxqz"
 
 
-def _stand_in_message(message: Message, at: int, call_ids: dict[object, str]) -> Message:
+def _probe_message(message: Message, at: int, call_ids: dict[object, str]) -> Message:
     def renumbered(call_id: object) -> str:
         return call_ids.setdefault(str(call_id), f"call{len(call_ids):05}")
 
-    stand_in: Message = message | {"content": _cue(at, "content") if message["content"].strip() else ""}
+    probe: Message = message | {"content": _sentinel(at, "content") if message["content"].strip() else ""}
     if "weight" in message:
-        stand_in["weight"] = int(message["weight"] > 0)
+        probe["weight"] = int(message["weight"] > 0)
     if "name" in message:
-        stand_in["name"] = "look"
+        probe["name"] = "look"
     if "reasoning_content" in message:
-        stand_in["reasoning_content"] = _cue(at, "reasoning")
+        probe["reasoning_content"] = _sentinel(at, "reasoning")
     if "tool_call_id" in message:
-        stand_in["tool_call_id"] = renumbered(message["tool_call_id"])
+        probe["tool_call_id"] = renumbered(message["tool_call_id"])
     if "tool_calls" in message:
-        stand_in["tool_calls"] = []
+        probe["tool_calls"] = []
         for number, call in enumerate(message["tool_calls"]):
-            function = {"name": _cue(at, "name", number), "arguments": {"at": _cue(at, "argument", number)}}
+            function = {"name": _sentinel(at, "name", number), "arguments": {"at": _sentinel(at, "argument", number)}}
             identity = {"id": renumbered(call["id"])} if "id" in call else {}
-            stand_in["tool_calls"].append({**identity, "type": "function", "function": function})
-    return stand_in
+            probe["tool_calls"].append({**identity, "type": "function", "function": function})
+    return probe
 
 
-def _stand_in(row: Row) -> Row:
+def _probe(row: Row) -> Row:
     call_ids: dict[object, str] = {}
     return {
-        "messages": [_stand_in_message(message, at, call_ids) for at, message in enumerate(row["messages"])],
+        "messages": [_probe_message(message, at, call_ids) for at, message in enumerate(row["messages"])],
         "tools": _TOOLS if row["tools"] else None,
         "first": row["first"],
         "chat_template_kwargs": row.get("chat_template_kwargs", {}),
@@ -67,26 +69,28 @@ def _stand_in(row: Row) -> Row:
 
 def _require(message: Message, at: int, parts: tuple[str, ...], found: set[str]) -> None:
     for part in parts:
-        if not found.issuperset(_CUES.findall(json.dumps(message.get(part)))):
+        if not found.issuperset(_SENTINELS.findall(json.dumps(message.get(part)))):
             raise BadRow(f"the chat template drops the {part} of message {at + 1} ({message['role']}): {_ADVICE}")
 
 
 @functools.lru_cache(256)
-def _check_stand_in(template: Template, encoded: str) -> tuple[Doubt, ...]:
+def _check_probe(template: Template, encoded: str) -> tuple[Doubt, ...]:
     row = json.loads(encoded)
     doubts = []
     found: set[str] = set()
     for turn in turns(template, row):
-        taught = set(_CUES.findall(turn.answer))
-        _require(row["messages"][turn.message], turn.message, ("content", "tool_calls", "reasoning_content"), taught)
-        found |= taught | set(_CUES.findall(turn.recent))
+        supervised = set(_SENTINELS.findall(turn.answer))
+        _require(
+            row["messages"][turn.message], turn.message, ("content", "tool_calls", "reasoning_content"), supervised
+        )
+        found |= supervised | set(_SENTINELS.findall(turn.recent))
         if not template.last_marker(turn.answer):
             doubts.append(_ENDLESS)
 
     # Templates drop the reasoning of earlier turns on purpose, so that is not asked of context.
-    for at, message in enumerate(row["messages"][: taught_messages(row)[-1]]):
+    for at, message in enumerate(row["messages"][: supervised_messages(row)[-1]]):
         _require(message, at, ("content", "tool_calls"), found)
-    if row["tools"] and _TOOLS_CUE not in found:
+    if row["tools"] and _TOOLS_SENTINEL not in found:
         doubts.append(_NO_TOOLS)
     return tuple(doubts)
 
@@ -112,4 +116,4 @@ def check(template: Template, row: Row, rendered: Iterable[Turn]) -> list[Doubt]
                 "so the model would be trained after another prompt than it is served with"
             )
             doubts.append(Doubt("template", problem, "give the turn its reasoning, or use another --chat-template"))
-    return list(dict.fromkeys([*_check_stand_in(template, json.dumps(_stand_in(row))), *doubts]))
+    return list(dict.fromkeys([*_check_probe(template, json.dumps(_probe(row))), *doubts]))

@@ -1,7 +1,7 @@
 """Messages, ShareGPT, Alpaca, Self-Instruct, prompt/completion and plain text, as two kinds of row.
 
-A conversation has `messages`, `tools`, and `first`, the index of the first message that may be taught. The other kind
-has `prompt` and `completion`. Either may have `weight` and `extra`, and a conversation `chat_template_kwargs`.
+A conversation has `messages`, `tools`, and `first`, the index of the first message that the loss may be on. The other
+kind has `prompt` and `completion`. Either may have `weight` and `extra`, and a conversation `chat_template_kwargs`.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from engine.sft.messages import (
     Record,
     first_given,
     is_given,
-    is_taught,
+    is_supervised,
     refuse_media,
     to_messages,
     to_tools,
@@ -223,12 +223,12 @@ def _exchanges(record: Record, turns: list[Any], instance: Record) -> list[Row]:
 def conversation(record: Record, turns: list[Any], first: int = 0) -> Row:
     """The row of these turns, with the record's system prompt and tools. Messages before `first` are context."""
     messages = to_messages(turns)
-    taught = [message for message in messages[first:] if is_taught(message)]
-    if not taught:
+    supervised = [message for message in messages[first:] if is_supervised(message)]
+    if not supervised:
         raise BadRow("there is no assistant turn to learn from")
 
     reasoning = as_text(first_given(record, "thinking", "reasoning_content"), "the row's reasoning", True)
-    if reasoning.strip() and taught[-1].setdefault("reasoning_content", reasoning) != reasoning:
+    if reasoning.strip() and supervised[-1].setdefault("reasoning_content", reasoning) != reasoning:
         raise BadRow("the row and its last answer each have reasoning of their own")
     if messages[0]["role"] != "system" and is_given(record.get("system")):
         messages.insert(0, {"role": "system", "content": as_text(record["system"], "system")})

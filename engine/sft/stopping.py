@@ -28,7 +28,7 @@ def stop_at_every_end(model: PreTrainedModel, chat: ChatFormat) -> None:
 
 
 def turn_ends(chat: ChatFormat, train: Rows) -> list[str]:
-    """The tokens that end the taught turns of this data."""
+    """The tokens that end the supervised turns of this data."""
     if train.facts["has conversations"] or (chat.parses_special_tokens and chat.templates):
         return chat.template_ends()
     eos = chat.tokenizer.stock.eos_token

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from engine.sft.messages import Message, is_taught
+from engine.sft.messages import Message, is_supervised
 from engine.sft.rows import Row
 from engine.sft.template import CUE, Render, Template
 from engine.sft.windows import MARK, Windows
@@ -19,7 +19,7 @@ _EMPTY_THOUGHT = re.compile(r"(<[^<>]+>)[^<>]*<[^<>]+>\s*")  # a tag that opens,
 
 
 class Span(NamedTuple):
-    """Characters of a transcript that are taught, and the index of the message that they are from."""
+    """Characters of a transcript that are supervised, and the index of the message that they are from."""
 
     start: int
     end: int
@@ -41,7 +41,7 @@ class _Exchange(NamedTuple):
 
 @dataclass(frozen=True)
 class Turn:
-    """One taught message. Its prompt is `finished[:settled] + recent`; see `windows`."""
+    """One supervised message. Its prompt is `finished[:settled] + recent`; see `windows`."""
 
     message: int
     finished: str
@@ -83,13 +83,13 @@ def _exchange(render: Render, history: list[Message], message: Message) -> _Exch
     # The template either rewrites the history once the turn is there, or prompts in another way than it writes a turn.
     # The history is then taken from the prompt, and only what follows the last message's text is compared.
     cued = [*history[:-1], history[-1] | {"content": history[-1]["content"] + CUE}]
-    opening = render(cued, prompt=True).rpartition(CUE)[2]
+    generation_prompt = render(cued, prompt=True).rpartition(CUE)[2]
     written = render([*cued, message]).rpartition(CUE)[2]
-    if written.startswith(opening):
-        return _Exchange(prompt, written[len(opening) :])
+    if written.startswith(generation_prompt):
+        return _Exchange(prompt, written[len(generation_prompt) :])
 
-    header = _shared(opening, written, render([*cued, _OTHER_ANSWER]).rpartition(CUE)[2])
-    rest_of_prompt = opening[header:]
+    header = _shared(generation_prompt, written, render([*cued, _OTHER_ANSWER]).rpartition(CUE)[2])
+    rest_of_prompt = generation_prompt[header:]
     answer = written[header:]
     thought = _EMPTY_THOUGHT.fullmatch(rest_of_prompt)
     if thought and not answer.startswith(thought[1]):
@@ -97,18 +97,18 @@ def _exchange(render: Render, history: list[Message], message: Message) -> _Exch
     return _Exchange(prompt.removesuffix(rest_of_prompt), answer, skipped=rest_of_prompt)
 
 
-def taught_messages(row: Row) -> list[int]:
+def supervised_messages(row: Row) -> list[int]:
     """The indices of the messages that the loss is on."""
-    return [at for at, message in enumerate(row["messages"]) if at >= row["first"] and is_taught(message)]
+    return [at for at, message in enumerate(row["messages"]) if at >= row["first"] and is_supervised(message)]
 
 
 def turns(template: Template, row: Row) -> Iterator[Turn]:
-    """The taught turns of a conversation, in order. Raises BadRow where the template refuses it."""
+    """The supervised turns of a conversation, in order. Raises BadRow where the template refuses it."""
     render = template.bound({**row.get("chat_template_kwargs", {}), "tools": row["tools"]})
-    taught = taught_messages(row)
+    supervised = supervised_messages(row)
     messages = row["messages"]
-    windows = Windows(messages[: taught[-1]], render)
-    for at in taught:
+    windows = Windows(messages[: supervised[-1]], render)
+    for at in supervised:
         settled, history = windows.before(at)
         exchange = _exchange(render, history, messages[at])
         if settled and MARK not in exchange.prompt:
@@ -121,9 +121,9 @@ def turns(template: Template, row: Row) -> Iterator[Turn]:
 
 
 def transcripts(template: Template, row: Row, with_trailer: bool = False) -> Iterator[Transcript]:
-    """One transcript for each stretch of turns in which the template rewrites nothing: often one for the whole row.
+    """One transcript for each run of turns in which the template rewrites nothing: often one for the whole row.
 
-    With `with_trailer`, the last turn is taught with its trailer.
+    With `with_trailer`, the last turn is supervised with its trailer.
     """
 
     def transcript(last: Turn, spans: list[Span]) -> Transcript:

@@ -46,7 +46,7 @@ def test_an_unread_field_that_matters_makes_a_bad_row(record, path, name, tmp_pa
 
 
 def test_it_is_seen_late_in_a_file_and_in_a_cell(tmp_path, monkeypatch):
-    monkeypatch.setattr(parallel, "ALONE", 2)
+    monkeypatch.setattr(parallel, "SERIAL_ITEMS", 2)
     monkeypatch.setattr(parallel, "usable_cores", lambda: 1)
     empty = {"messages": [user("a"), assistant("b", skipLoss=None)]}
     with pytest.raises(UserError, match="rows:5: messages.skipLoss"):

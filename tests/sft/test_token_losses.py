@@ -119,7 +119,7 @@ def test_no_more_than_a_chunk_of_logits_exists(monkeypatch):
     monkeypatch.setattr(loss, "CHUNK_LOGITS", 384 * 20)
     hidden = torch.randn(100, 16, requires_grad=True)
     for trains in (False, True):
-        head = loss.Head(torch.randn(384, 16, requires_grad=trains), finish=torch.tanh)
+        head = loss.OutputHead(torch.randn(384, 16, requires_grad=trains), finish=torch.tanh)
         with Widest() as widest:
             loss.token_losses(hidden, torch.arange(100), head).sum().backward()
         assert widest.rows == 20
