@@ -1,4 +1,4 @@
-"""The defaults that follow the model and the device."""
+"""The defaults that depend on the model and the device."""
 
 from dataclasses import replace
 from typing import Any, Literal, Protocol
@@ -47,7 +47,7 @@ class BaseModel(Protocol):
 
 
 def choose_precision(asked: Precision | Literal["auto"], device: torch.device) -> Precision:
-    """`--precision`, with auto made into what suits the device."""
+    """`--precision`, with auto resolved for the device."""
     if asked == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
         raise UserError("--precision fp16 is not supported on this device: use bf16 or fp32")
     if asked != "auto":
@@ -115,7 +115,7 @@ def resolve(
     sequences: int = 1,
     examples: int | None = None,
 ) -> OptionsT:
-    """Collective. Fill in what follows the model's size and the device, and print it.
+    """Collective. Fill in the settings that depend on the model's size and the device, and print them.
 
     `lr`, `max_length` and `cpu_tokens` are a recipe's own defaults; the last is the token budget on a CPU. A call
     has to take `sequences` of the greatest length at once. The number of training `examples` tells whether the run is

@@ -61,7 +61,7 @@ def _no_adapter(flags: str) -> UserError:
 
 
 def refuse_beside_full(typed: Iterable[str]) -> None:
-    """For a new `--full` run: refuse those of the settings that its user typed which only an adapter has a use for."""
+    """For a new `--full` run: refuse the typed flags that apply only to an adapter."""
     useless = [dashed(name) for name in typed if name.startswith("lora_") or name == "quantize"]
     if useless:
         raise _no_adapter(" and ".join(sorted(useless)))

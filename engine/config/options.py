@@ -89,7 +89,7 @@ class Output(Settings):
     log: tuple[Literal["tensorboard", "wandb"], ...] = flag((), "Trackers, besides metrics.jsonl.", free=True)
     max_minutes: float | None = flag(None, "Save and stop before this much time has passed.", POSITIVE, free=True)
     stall_minutes: float | None = flag(
-        25.0, "On several ranks, end the job if they do not meet for this long. None: never.", POSITIVE, free=True
+        25.0, "On several ranks, end the job after this long with no collective. None: never.", POSITIVE, free=True
     )
     planned: tuple[str, ...] = flag(
         (), "What the memory plan chose, and chooses again on a resume.", free=True, hidden=True

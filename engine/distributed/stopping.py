@@ -32,7 +32,7 @@ def launchers() -> list[psutil.Process]:
 
 def _is_gone(launcher: psutil.Process) -> bool:
     try:
-        # If the command had ended before this rank was up, init has taken its place among our ancestors.
+        # If the command had ended before this rank was up, init has become our ancestor instead.
         is_init = launcher.pid == 1 and "deepspeed" not in " ".join(launcher.cmdline())
         return is_init or launcher.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -57,10 +57,10 @@ class Saver(Protocol):
 
 
 class StopRequests:
-    """Notes requests as they come, for `check` to act on at a point that suits all ranks.
+    """Records stop requests, for `check` to act on at the same step on all ranks.
 
     With `checkpoints`, a stop first saves the last whole step, and the time limit leaves room for that. With
-    `stall_minutes`, the job is ended if the ranks do not meet for so long, and the rank that holds it up is named.
+    `stall_minutes`, the job is ended after so long with no collective, and the stuck rank is named.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class StopRequests:
         self._stalls = StallWatch(world, stall_minutes)
         self.handlers: dict[int, _Handler] = {}
         if threading.current_thread() is threading.main_thread():
-            self.handlers = {number: signal.signal(number, self._note) for number in _SIGNALS}
+            self.handlers = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
 
     def __enter__(self) -> Self:
         return self
@@ -89,7 +89,7 @@ class StopRequests:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _note(self, number: int, _: FrameType | None) -> None:
+    def _on_signal(self, number: int, _: FrameType | None) -> None:
         self.reason = signal.Signals(number).name
         if number == signal.SIGINT:  # a second Ctrl-C ends the process at once
             signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -125,7 +125,7 @@ class StopRequests:
             raise Stopped(f"stopped by {reason}{saved}")
 
     def close(self) -> None:
-        """Give the signals back to their former handlers."""
+        """Restore the previous signal handlers."""
         self._stalls.close()
         for number, handler in self.handlers.items():
             signal.signal(number, handler)

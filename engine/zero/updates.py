@@ -1,4 +1,4 @@
-"""Making an update mean the same at every stage: its first state, its clipping, and its skipping when not finite."""
+"""Makes every ZeRO stage agree on the optimizer's initial state, on clipping, and on skipping non-finite updates."""
 
 import math
 import weakref
@@ -35,7 +35,7 @@ def _undo_the_dummy_step(engine: DeepSpeedEngine) -> None:
         master.tensor.data.copy_(master.members[0].parameter.data)
 
 
-def _clip_and_skip_ourselves(engine: DeepSpeedEngine) -> None:
+def _add_clipping_and_skipping(engine: DeepSpeedEngine) -> None:
     """At stage 0 in fp32 DeepSpeed neither reports the norm nor skips an update that is not finite."""
     limit = engine.gradient_clipping() or math.inf
     engine._config.gradient_clipping = 0.0
@@ -59,7 +59,7 @@ def adopt(engine: DeepSpeedEngine) -> None:
     _refuse_what_cannot_train(engine)
     stage = engine.zero_optimization_stage()
     if engine.optimizer is inner_optimizer(engine):
-        _clip_and_skip_ourselves(engine)
+        _add_clipping_and_skipping(engine)
     elif stage == 0:
         _undo_the_dummy_step(engine)
     elif stage == 1:

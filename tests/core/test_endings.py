@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import sys
+import warnings
 from pathlib import Path
 
 from engine import distributed
@@ -36,7 +37,8 @@ def test_gloos_threads_are_joined_when_the_guard_ends(model, rows, tmp_path):
 
 def test_a_clean_run_in_a_new_process_prints_no_warning(model, rows, tmp_path):
     """Not on a forked rank: the libraries warn as they are imported."""
-    flags = rig.words({"model": model("bert-bare"), "train": rows[0], "out": tmp_path / "run"})
+    options = {"model": model("bert-bare"), "train": rows[0], "out": tmp_path / "run"}
+    flags = rig.words(options | {"zero": 3, "grad_checkpoint": True})  # both make deprecated calls
     with rig.process(sys.executable, "recipes/lora_rerank.py", *flags, log=tmp_path / "log") as job:
         assert job.wait(200) == 0
     output = (tmp_path / "log").read_text().replace(str(tmp_path), "")
@@ -78,6 +80,16 @@ def test_finished_jobs_exit_with_0(model, tmp_path):
         assert job.wait(200 + 30 * launches) == 0
     output = (tmp_path / "log").read_text()
     assert output.count("resuming at step 1") == output.count("exit codes [0, 0]") == launches, output[-3000:]
+
+
+def _deprecated():
+    distributed.quiet()
+    warnings.warn_explicit("it goes in v6", FutureWarning, "modeling.py", 1, module="transformers.modeling")
+
+
+def test_quiet_hides_no_deprecation_from_the_tests():
+    with pytest.warns(FutureWarning, match="it goes in v6"):
+        rig.on_ranks(1, _deprecated)
 
 
 def test_bitsandbytes_is_quiet_about_the_kernel_that_it_looks_for_on_some_cpus():
