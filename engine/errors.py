@@ -1,7 +1,8 @@
-"""The two ways in which a job ends early on purpose."""
+"""The ways in which a job ends early on purpose, and the doubts about data for which it does."""
 
 import importlib
 from types import ModuleType
+from typing import Literal, NamedTuple
 
 BAD_INPUT = 2  # an exit code
 STOPPED = 75  # an exit code: saved, and the same command goes on
@@ -13,6 +14,36 @@ class UserError(Exception):
 
 class Stopped(Exception):
     """All ranks agreed to stop here. The same command resumes the run."""
+
+
+DoubtKind = Literal[
+    "header-guess",
+    "ids-as-texts",
+    "left-out",
+    "long-prompts",
+    "loose-names",
+    "no-template",
+    "odd-labels",
+    "raw-cells",
+    "special-tokens",
+    "swift-labels",
+    "template",
+    "unknown-characters",
+    "unread-fields",
+]
+
+
+class Doubt(NamedTuple):
+    """Data that can be read, but perhaps not as it was meant. It is refused, unless `--accept` names the kind."""
+
+    kind: DoubtKind
+    problem: str
+    remedy: str
+
+    @property
+    def refusal(self) -> str:
+        """The message for one who has not accepted it."""
+        return f"{self.problem}: {self.remedy}, or give --accept {self.kind}"
 
 
 def require(module: str, extra: str) -> ModuleType:

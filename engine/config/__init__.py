@@ -4,7 +4,6 @@ from engine.config.defaults import choose_precision, resolve
 from engine.config.identity import identify
 from engine.config.model import Lora, Model
 from engine.config.options import DTYPES, Data, Device, Options, OptionsT, Output, Sharding, Training, run_path
-from engine.data.options import Reading
 from engine.settings import (
     BELOW_ONE,
     JUDGES,
@@ -12,6 +11,7 @@ from engine.settings import (
     POSITIVE,
     SEED,
     SHARE,
+    Reading,
     Rule,
     Settings,
     dashed,

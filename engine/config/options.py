@@ -7,8 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from engine import schedule
 from engine.config.model import Model
-from engine.data.options import Reading
-from engine.settings import BELOW_ONE, JUDGES, NOT_NEGATIVE, POSITIVE, SEED, SHARE, Settings, flag
+from engine.settings import BELOW_ONE, JUDGES, NOT_NEGATIVE, POSITIVE, SEED, SHARE, Reading, Settings, flag
 
 import torch
 

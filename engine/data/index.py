@@ -16,10 +16,9 @@ from typing import Any, NamedTuple
 
 from engine import files, log, outputs
 from engine.data import containers, fields, jsons, parallel, sources
-from engine.data.doubts import Doubt
 from engine.data.tables import Hints, Record
 from engine.data.values import BadRow, field_name
-from engine.errors import UserError
+from engine.errors import Doubt, UserError
 
 import numpy as np
 import orjson

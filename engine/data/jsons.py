@@ -7,10 +7,9 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from engine.data.doubts import Doubt
 from engine.data.tables import Hints, Record
 from engine.data.values import BadRow, field_name
-from engine.errors import UserError
+from engine.errors import Doubt, UserError
 
 MAX_DEPTH = 64  # levels of nesting
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"

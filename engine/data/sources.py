@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from engine import files, log
-from engine.data.doubts import Doubt
-from engine.errors import UserError, require
+from engine.errors import Doubt, UserError, require
 
 HUB = "hf:"  # hf:NAME, hf:NAME:SPLIT or hf:NAME:CONFIG:SPLIT
 _DATA = re.compile(r"(?i)\.(jsonl?|ndjson|[ct]sv|txt|trec|parquet|arrow|feather|xlsx?|ods)(\.(gz|bz2|xz|zst))?$")

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from engine.data.doubts import Doubt
 from engine.data.values import BadRow, field_name, is_number, shown
-from engine.errors import UserError
+from engine.errors import Doubt, UserError
 
 Lines = Callable[[], Iterator[str]]  # reads the file from its start
 # A line's number, and a dict, a list (from a table with no header), a line of JSON that is yet to be parsed or a BadRow

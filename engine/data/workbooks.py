@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from engine.data import sources, tables
-from engine.data.doubts import Doubt
 from engine.data.tables import Hints, Record
 from engine.data.values import FormattedNumber
-from engine.errors import UserError, require
+from engine.errors import Doubt, UserError, require
 
 _TOKEN = re.compile(r'"[^"]*"|\[[^\]]*\]|[\\_*].|.')  # of a number format
 _DIGITS = re.compile(r"(?P<whole>[#0?,]*[#0?])(\.(?P<fixed>0*)(?P<optional>[#?]*))?")

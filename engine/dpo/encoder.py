@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from engine import log
 from engine.batches import MicroBatch, Piece, PrefixEstimate
-from engine.data.doubts import Doubt
 from engine.data.values import BadRow
 from engine.dpo.pairs import SIDES, Pair
+from engine.errors import Doubt
 from engine.packing import Packer, Tokens
 from engine.sampler import shared_prefix
 from engine.sft.encoder import Encoder, LabelledSequence

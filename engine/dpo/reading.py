@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from engine.config import Options
 from engine.data import index, sets
-from engine.data.doubts import Doubt
 from engine.data.index import Rows
 from engine.distributed import World
 from engine.dpo import pairs
 from engine.dpo.encoder import PairEncoder
+from engine.errors import Doubt
 from engine.models import Source
 
 

@@ -8,9 +8,8 @@ from engine import files, log
 from engine.batches import Piece
 from engine.config import Options
 from engine.data import index, sets
-from engine.data.doubts import Doubt
 from engine.distributed import World
-from engine.errors import UserError
+from engine.errors import Doubt, UserError
 from engine.models import Source, spec_file
 from engine.prompts import reading
 from engine.prompts.options import PromptTuning

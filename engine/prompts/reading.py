@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from engine.data.doubts import Doubt
 from engine.data.index import Builder, encode
 from engine.data.values import BadRow, ClassNumber, as_id, as_number, as_text, first_key, is_number, shown
-from engine.errors import UserError
+from engine.errors import Doubt, UserError
 
 import orjson
 

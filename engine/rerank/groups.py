@@ -5,9 +5,8 @@ from dataclasses import replace
 
 from engine import log, schedule
 from engine.data import index, sets
-from engine.data.doubts import Doubt
 from engine.distributed import World
-from engine.errors import UserError
+from engine.errors import Doubt, UserError
 from engine.rerank.options import Reranking
 from engine.retrieval import reading
 from engine.retrieval.groups import NOTHING_TO_RANK as NOTHING_TO_RANK

@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 
 from engine import log
 from engine.data import parallel
-from engine.data.doubts import Doubt
 from engine.data.index import Builder, encode
 from engine.data.sources import location
 from engine.data.values import BadRow, as_id, as_number, shown
-from engine.errors import UserError
+from engine.errors import Doubt, UserError
 from engine.retrieval import formats, judgements
 from engine.retrieval.entries import Entry
 from engine.retrieval.formats import Draft

@@ -3,8 +3,7 @@
 from dataclasses import MISSING, dataclass
 from typing import Any, Literal
 
-from engine.data.options import Reading
-from engine.settings import POSITIVE, Settings, flag
+from engine.settings import POSITIVE, Reading, Settings, flag
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,9 +9,8 @@ from typing import Any
 from engine import files
 from engine.checkpoint import start_of
 from engine.config import Options, run_path
-from engine.data.doubts import Doubt
 from engine.distributed import World
-from engine.errors import UserError
+from engine.errors import Doubt, UserError
 from engine.models.text import Tokenizer
 from engine.sft import omissions, rows, turns
 from engine.sft.messages import Record

@@ -9,8 +9,8 @@ import json
 import re
 from collections.abc import Iterable
 
-from engine.data.doubts import Doubt
 from engine.data.values import BadRow
+from engine.errors import Doubt
 from engine.sft.messages import Message
 from engine.sft.rows import Row
 from engine.sft.template import Template

@@ -5,10 +5,9 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 from engine import log, models
-from engine.data.doubts import Doubt
 from engine.data.index import Builder, Rows, encode
 from engine.data.values import BadRow, as_text
-from engine.errors import UserError
+from engine.errors import Doubt, UserError
 from engine.packing import pad
 from engine.sft import rows as chat_rows
 from engine.sft.format import ChatFormat, saved_templates

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from engine import files
 from engine.config import Options
 from engine.data import index, sets
-from engine.data.doubts import Doubt
 from engine.data.index import Rows
 from engine.data.values import BadRow
 from engine.distributed import World
+from engine.errors import Doubt
 from engine.models.text import Tokenizer
 from engine.sft.format import ChatFormat
 from engine.sft.messages import Record

@@ -133,7 +133,7 @@ def turns_of(record: Record, format: str) -> list[Any]:
         return as_list(record[field], field)
     if format == PROMPT_MESSAGES:
         return as_turns(record.get("prompt"), "user", "prompt")
-    return alpaca_prompt(record, "question" if format == QUESTION else "instruction", record)
+    return _alpaca_prompt(record, "question" if format == QUESTION else "instruction", record)
 
 
 def _by_format(record: Record) -> Converted:
@@ -188,7 +188,7 @@ def _instances(record: Record) -> list[Row]:
     for instance in as_list(record["instances"], "instances"):
         if not isinstance(instance, dict):
             raise BadRow(f"an instance needs an input and an output, unlike {shown(instance)}")
-        rows += _exchanges(record, alpaca_prompt(record, "instruction", instance), instance)
+        rows += _exchanges(record, _alpaca_prompt(record, "instruction", instance), instance)
     return rows
 
 
@@ -203,7 +203,7 @@ def _answers(instance: Record) -> list[str]:
     return list(dict.fromkeys(as_text(text, name) for text in texts))
 
 
-def alpaca_prompt(record: Record, asked: str, instance: Record) -> list[Any]:
+def _alpaca_prompt(record: Record, asked: str, instance: Record) -> list[Any]:
     """The turns of the history, then the field `asked` with the input of `instance` as the user's."""
     inputs = [as_text(instance.get(name), name, True) for name in ("input", "context")]
     question = "\n\n".join(text for text in (as_text(record[asked], asked), *inputs) if text)

@@ -8,8 +8,7 @@ import pytest
 import reference
 import rig
 import tiny
-
-from tests.data.test_readers import read
+from readers import read
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
