@@ -12,6 +12,10 @@ class UserError(Exception):
     """A problem with the input or the settings. Shown once, with no traceback."""
 
 
+class BadStep(UserError):
+    """A step can't be taken, and every rank has learned so before its update. The steps before it are saved."""
+
+
 class Stopped(Exception):
     """All ranks agreed to stop here. The same command resumes the run."""
 

@@ -46,17 +46,17 @@ def set_lr(optimizer: Optimizer, factor: float) -> None:
         group["lr"] = group.setdefault("peak_lr", group["lr"]) * factor
 
 
-def report(engine: DeepSpeedEngine) -> dict[str, float]:
+def report(engine: DeepSpeedEngine, may_be_zero: bool = False) -> dict[str, float]:
     """After each `engine.step()`: its `lr` and `grad_norm`, and `skipped` if the gradient was not finite.
 
-    Too many skips in a row end the run.
+    Too many skips in a row end the run. A gradient of zero draws a warning, unless it `may_be_zero`.
     """
     applied, norm = zero.outcome(engine)
     values = {"lr": engine.optimizer.param_groups[0]["lr"], "grad_norm": norm}
     in_a_row = 0 if applied else getattr(engine, "skips_in_a_row", 0) + 1
     engine.skips_in_a_row = in_a_row  # where a checkpoint finds it
     if applied:
-        if norm == 0:
+        if norm == 0 and not may_be_zero:
             log.warn_once("a step had a gradient of zero: nothing that trains had any effect on its loss")
         return values
     log.warn(f"step {engine.global_steps}: the gradient is not finite, so the update is skipped")

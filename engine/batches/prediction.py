@@ -62,7 +62,7 @@ def keeping_modes(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module) -> Iterator[None]:
     """No dropout, no graph, and no cuDNN attention, which plans anew for each shape."""
     kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     with keeping_modes(model), sdpa_kernel(kernels), torch.no_grad():  # after inference_mode a ZeRO-3 step raises
@@ -95,7 +95,7 @@ def predict_shares(
     def compute(share: Share) -> list[tuple[int, R]]:
         """This rank's results with their owners, in the order in which the pieces were made."""
         results = {}
-        with _evaluating(model):
+        with evaluating(model):
             for batch in align(share, budget, world):
                 for piece, result in zip(batch.pieces, forward(batch), strict=True):
                     results[id(piece)] = result

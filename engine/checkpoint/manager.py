@@ -16,7 +16,7 @@ from engine.checkpoint.identity import Identity, mismatch
 from engine.checkpoint.run_state import RunState
 from engine.checkpoint.user_state import Serialized
 from engine.distributed import World
-from engine.errors import Stopped, UserError, require
+from engine.errors import BadStep, Stopped, UserError, require
 from engine.log import tracking
 from engine.state import Snapshot, copies
 
@@ -383,7 +383,7 @@ class Checkpoints:
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
         with self._cleanup, self._writer:  # leaving the writer waits for it
-            is_orderly = error is None or isinstance(error, Stopped)
+            is_orderly = error is None or isinstance(error, Stopped | BadStep)
             if is_orderly and self._engine is not None and not self._is_finished:
                 self.save_now()
 

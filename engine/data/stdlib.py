@@ -1,6 +1,7 @@
-"""The recipes' default data sets, made from the documented functions and classes of Python's standard library."""
+"""The recipes' default data sets, most of them made from the documented functions and classes of Python's library."""
 
 import ast
+import itertools
 import json
 import random
 import re
@@ -117,8 +118,16 @@ def class_or_function(split: str, rng: random.Random) -> Iterator[Row]:
         yield {"text": definition.summary, "label": "class" if definition.is_class else "function"}
 
 
+def comparisons(split: str, rng: random.Random) -> Iterator[Row]:
+    """For GRPO: two numbers, of which the answer is the larger. No pair of dev is trained on, in either order."""
+    for a, b in itertools.permutations(range(10, 100), 2):
+        if ((a * b) % 7 == 1) == (split == "dev"):
+            yield {"question": f"Which is larger, {a} or {b}?", "answer": max(a, b)}
+
+
 # Each set's rows, and the most that it keeps of each split.
 _SETS = {
+    "comparisons": (comparisons, {"train": 160, "dev": 100}),
     "signature_search": (signature_search, {"train": 2500, "dev": 500}),
     "code_search": (code_search, {"train": 800, "dev": 200}),
     "code_pairs": (code_pairs, {"train": 2048, "dev": 500}),

@@ -154,7 +154,7 @@ class PairEncoder:
         decode = self.chat.tokenizer.stock.decode
         sides, _ = self._sequences(pair)
         prompt = sides[0][0].tokens
-        log.say(f"\nthe first pair's prompt:\n{decode(prompt.ids[: prompt.read[0] + 1])}")
+        log.say(f"\na pair's prompt:\n{decode(prompt.ids[: prompt.read[0] + 1])}")
         for name, sequences in zip(SIDES, sides, strict=True):
             log.say(f"\n{name}:\n{''.join(decode(sequence.targets) for sequence in sequences)}")
 

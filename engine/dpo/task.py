@@ -1,6 +1,7 @@
 """Preference pairs, their encoder and their reference, set up for a run."""
 
 from collections.abc import Callable
+from typing import Any
 
 from engine import log
 from engine.checkpoint import Checkpoints
@@ -60,10 +61,15 @@ class DpoTask(ChatTask[ConfigT]):
 
     def show(self) -> None:
         """Print the first pairs as the model gets them."""
-        self.encoder.show(self.train[0])
+        for at in range(min(SHOWN, len(self.train))):
+            self.encoder.show(self.train[at])
+
+    def _prompt_ids(self, row: Any) -> list[int]:
+        return super()._prompt_ids(row["chosen"])
 
     def evaluate(self, engine: DeepSpeedEngine, budget: int, check: Check) -> dict[str, float]:
         """Collective. The loss and the rewards."""
         if budget != self.cfg.micro_tokens:  # memory has run out since the reference was computed
             self._reference.budget = budget
+        self.show_answers(engine)
         return evaluation.evaluate(self.dev, self._reference, self.pair_losses, self.beta, check)

@@ -12,7 +12,7 @@ from engine.embed.data import Example, load
 from engine.embed.inputs import Text, TextEncoder
 from engine.embed.options import Embedding
 from engine.embed.spec import Spec
-from engine.models.task import Check, Task
+from engine.models.task import SHOWN, Check, Task
 from engine.packing import Packer
 
 from deepspeed import DeepSpeedEngine
@@ -50,9 +50,10 @@ class EmbedTask(Task[ConfigT]):
 
     def show(self) -> None:
         """Print the first queries and documents as the model gets them."""
-        example = self.train.draw(0, 1)
-        self.encoder.show(example.query)
-        self.encoder.show(Text(example.documents[0], "document"))
+        for at in range(min(SHOWN, len(self.train))):
+            example = self.train.draw(at, 1)
+            self.encoder.show(example.query)
+            self.encoder.show(Text(example.documents[0], "document"))
 
     def evaluate(self, engine: DeepSpeedEngine, budget: int, check: Check) -> dict[str, float]:
         """Collective. Retrieval metrics."""

@@ -1,7 +1,7 @@
 """Putting an adapter on a model: which layers a new one adapts, and strict loading of anyone's."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import cast
 
 from engine import log, state, zero
@@ -72,6 +72,18 @@ def _wrap(model: PreTrainedModel, config: peft.PeftConfig, cfg: LoadConfig) -> p
         config._register_custom_module({nn.Linear: FusedLinear})
     with seeded(cfg.seed):
         return inject(model, config, cfg)
+
+
+@contextmanager
+def disabled(model: peft.PeftModel) -> Iterator[None]:
+    """Within the block the model is its base. Afterwards the same parameters train as before."""
+    trains = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    try:
+        with model.disable_adapter():
+            yield
+    finally:
+        for parameter, requires_grad in trains:
+            parameter.requires_grad = requires_grad
 
 
 def find_targets(model: PreTrainedModel, patterns: Sequence[str] = (), outside: Sequence[str] = ()) -> list[str]:

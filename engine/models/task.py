@@ -16,6 +16,7 @@ from engine.sampler import Sampler
 
 from deepspeed import DeepSpeedEngine
 
+SHOWN = 3  # examples, by --dry-run
 Check = Callable[[], None]  # called now and then within an evaluation, which it may stop
 
 

@@ -23,6 +23,7 @@ class Layout:
     """Which of a row's `tokens` attend to which. What a kernel needs is built at first use, and serves every layer."""
 
     def __init__(self, spans: list[Span], tokens: int, causal: bool, device: torch.device, varlen: bool) -> None:
+        self.sequences = spans
         self.spans = [span for span in spans if len(span.query_positions)]
         self.tokens = tokens
         self.causal = causal
@@ -47,6 +48,14 @@ class Layout:
         return self._traceable
 
 
+def _one_query(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    """A step of decoding. The heads that share a key head go as its queries, so the cache is not copied for each."""
+    rows, heads, _, size = query.shape
+    grouped = query.reshape(rows, key.shape[1], -1, size)
+    out = torch.nn.functional.scaled_dot_product_attention(grouped, key, value, mask, scale=scale)
+    return out.reshape(rows, 1, heads, -1)
+
+
 def packed_attention(
     module: nn.Module,
     query: Tensor,
@@ -64,6 +73,8 @@ def packed_attention(
 
     With a `sliding_window`, a query sees only the keys that are fewer than that many positions away.
     """
+    if layout is None and query.shape[2] == 1 and not dropout:
+        return _one_query(query, key, value, attention_mask, scaling), None
     if layout is None:
         return sdpa_attention_forward(
             module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **more

@@ -26,7 +26,7 @@ def hook_tables(modules: Iterable[nn.Module]) -> list[dict[int, Callable[..., An
 
 
 def _is_a_users(hook: Callable[..., Any]) -> bool:
-    return not getattr(hook, "__module__", "").startswith(("deepspeed.", "engine."))
+    return not getattr(hook, "__module__", "").startswith(("deepspeed.", "engine.zero.", "engine.packing.trial"))
 
 
 def _stock_forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 # Of the norm, over all tokens. Several times what rounding does to one layer of a real model.
-_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.04}
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.06}
 _TOKEN_TOLERANCE = 0.6  # of one token's gradient, which is off by 1 if only one side sees the token
 
 

@@ -138,4 +138,4 @@ class Encoder:
         (piece,) = self.encode(row)
         decode = self.tokenizer.stock.decode
         answer = decode(piece.data.answer) if self.to_text else row["label"]
-        log.say(f"\nthe first example:\n{decode(piece.data.ids)}\n\nits answer: {answer}")
+        log.say(f"\nan example:\n{decode(piece.data.ids)}\n\nits answer: {answer}")

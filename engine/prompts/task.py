@@ -7,7 +7,7 @@ from engine import models
 from engine.config import resolve
 from engine.data.index import Rows
 from engine.distributed import World
-from engine.models.task import Check, Task
+from engine.models.task import SHOWN, Check, Task
 from engine.prompts import data, evaluation, kinds
 from engine.prompts.options import PromptTuning
 
@@ -51,7 +51,8 @@ class PromptTask(Task[ConfigT]):
 
     def show(self) -> None:
         """Print the first rows as the model gets them."""
-        self.encoder.show(self.train[0])
+        for at in range(min(SHOWN, len(self.train))):
+            self.encoder.show(self.train[at])
 
     def evaluate(self, engine: DeepSpeedEngine, budget: int, check: Check) -> dict[str, float]:
         """Collective. The loss and `--metrics`."""

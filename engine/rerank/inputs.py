@@ -272,7 +272,7 @@ class InputBuilder:
         """Print the group's first pair as the model gets it."""
         sequence, _ = self.tokens(group, group.docs[:1])
         ids = np.where(sequence.ids < 0, self.family.token, sequence.ids) if self.family else sequence.ids
-        log.say(f"\nthe first pair, in {len(ids)} tokens:\n{self.tokenizer.stock.decode(ids.tolist())}")
+        log.say(f"\na pair, in {len(ids)} tokens:\n{self.tokenizer.stock.decode(ids.tolist())}")
 
 
 def _length(runs: list[Run]) -> int:

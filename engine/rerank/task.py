@@ -6,7 +6,7 @@ from engine import models
 from engine.checkpoint import start_of
 from engine.config import resolve, run_path
 from engine.distributed import World
-from engine.models.task import Check, Task
+from engine.models.task import SHOWN, Check, Task
 from engine.packing import Packer
 from engine.rerank import evaluation, groups, templates
 from engine.rerank.inputs import InputBuilder
@@ -55,7 +55,8 @@ class RerankTask(Task[ConfigT]):
 
     def show(self) -> None:
         """Print the first pairs as the model gets them."""
-        self.encoder.show(self.train[0])
+        for at in range(min(SHOWN, len(self.train))):
+            self.encoder.show(self.train[at])
 
     def evaluate(self, engine: DeepSpeedEngine, budget: int, check: Check) -> dict[str, float]:
         """Collective. Ranking metrics. The encoder cuts groups to the budget, and so knows it already."""

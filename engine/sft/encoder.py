@@ -158,7 +158,7 @@ class Encoder:
         """Print what the model reads for a row, and what it learns."""
         decode = self.chat.tokenizer.stock.decode
         for number, sequence in enumerate(self.sequences(row)[0]):
-            title = "and, as the template rewrites its history" if number else "the first example"
+            title = "and, as the template rewrites its history" if number else "an example"
             read = decode([*sequence.tokens.ids, sequence.targets[-1]])
             log.say(f"\n{title}:\n{read}\n\nof which it learns:\n{decode(sequence.targets[sequence.weights > 0])}")
 

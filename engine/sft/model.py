@@ -132,11 +132,19 @@ class TokenLosses(nn.Module):
             deepspeed.zero.register_external_parameter(self, parameter)
         packer.install(base)
 
-    def forward(self, tokens: dict[str, Any], read: tuple[Tensor, Tensor], targets: Tensor) -> Tensor:
+    def forward(
+        self,
+        tokens: dict[str, Any],
+        read: tuple[Tensor, Tensor],
+        targets: Tensor,
+        temperature: float = 1.0,
+    ) -> Tensor:
         """-log p(target) at each position that is read. `tokens` and `read` are from `Packer.collate`."""
         hidden, tape = self._run_up_to_head(tokens)
         linear = self._linear()
         head = OutputHead(linear.weight, linear.bias, tape.play)
+        if temperature != 1:
+            head = head._replace(finish=lambda output: tape.play(output) / temperature)
         layer = self._token_layer()
         if layer is not None and not layer.disable_adapters:
             rows = layer.trainable_tokens_delta[layer.active_adapters[0]]

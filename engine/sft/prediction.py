@@ -2,73 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any
 
 from engine import log, models
 from engine.data.index import Builder, Rows, encode
-from engine.data.values import BadRow, as_text
+from engine.data.values import BadRow
 from engine.errors import Doubt, UserError
-from engine.packing import pad
+from engine.models import generation
+from engine.sft import questions
 from engine.sft import rows as chat_rows
 from engine.sft.format import ChatFormat, saved_templates
-from engine.sft.messages import refuse_media
 from engine.sft.options import Chat
 from engine.sft.rows import Row
 from engine.sft.stopping import stop_at_every_end
 
-import numpy as np
-import torch
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 _MAX_NEW_TOKENS = 512
 _ANY_LENGTH = 1 << 20  # of a model that has no limit to its positions
-_DUMMY_ANSWER = {"role": "assistant", "content": "…"}  # the answer without which no row is made
-
-
-class Question(NamedTuple):
-    """The name of a record's format, and its prompt as `Tokenizer.markup` takes it."""
-
-    format: str
-    text: str
-    is_conversation: bool
-
-
-def _question(name: str, row: Row, chat: ChatFormat) -> Question:
-    """The prompt that training would have shown before the row's last answer."""
-    if "messages" not in row:
-        transcript = chat.completion(row["prompt"], "")
-        return Question(name, transcript.text[: transcript.spans[0].start], False)
-
-    messages = list(row["messages"])
-    while messages and messages[-1]["role"] == "assistant":
-        messages.pop()
-    if not messages or messages[-1]["role"] == "system":
-        raise BadRow("there is no user's turn to answer")
-    variables = chat.protected({**row.get("chat_template_kwargs", {}), "tools": row["tools"]})
-    render = chat.template_for(row).bound(variables)
-    return Question(name, render(chat.protected(messages), prompt=True), True)
-
-
-def _unanswered(record: dict[str, Any]) -> tuple[str, Row]:
-    """The format's name, and a row whose `messages` or `prompt` hold what is asked."""
-    refuse_media(record)
-    # Looking at them also keeps them from being reported as unread.
-    answers = [record.get(name) for name in ("completion", *chat_rows.ANSWERS)]
-    name = chat_rows.recognise(record)
-    if name not in (chat_rows.MESSAGES, chat_rows.SHAREGPT) and any(map(_is_turns, answers)):
-        name = chat_rows.PROMPT_MESSAGES
-    if name == chat_rows.SELF_INSTRUCT:
-        raise BadRow("a row gets one answer, so give each of its instances a row with the instruction and its input")
-    if name and name not in (chat_rows.TEXTS, chat_rows.PLAIN_TEXT):
-        return name, chat_rows.conversation(record, [*chat_rows.turns_of(record, name), _DUMMY_ANSWER])
-    for field in ("prompt", "text"):
-        if field in record:
-            return chat_rows.PLAIN_TEXT, {"prompt": as_text(record[field], field)}
-    raise BadRow(f"nothing to answer among the fields {', '.join(map(repr, record))}: give --columns question=FIELD")
-
-
-def _is_turns(answer: object) -> bool:
-    return isinstance(answer, list) and any(isinstance(turn, dict) and "role" in turn for turn in answer)
 
 
 class Predictor:
@@ -94,12 +45,12 @@ class Predictor:
 
     def unanswered(self, record: dict[str, Any]) -> tuple[str, Row]:
         """The name of the record's format, and a row that holds what is asked."""
-        return _unanswered(record)
+        return questions.unanswered(record)
 
     def read(self, record: dict[str, Any] | list[Any], place: str, builder: Builder) -> list[int]:
         """The prompt's token ids."""
         name, row = self.unanswered(chat_rows.name_columns(record) if isinstance(record, list) else record)
-        question = _question(name, row, self.chat)
+        question = questions.question(name, row, self.chat)
         builder.recognised(place.rpartition(":")[0], question.format)
         if not question.is_conversation:
             for doubt in self._doubts(record, question.text):
@@ -150,23 +101,8 @@ class Predictor:
         yield batch
 
     def _generate(self, model: PreTrainedModel, prompts: list[list[int]]) -> Iterator[dict[str, Any]]:
-        def padded_on_the_left(rows: list[list[int]]) -> torch.Tensor:
-            return torch.tensor(pad([row[::-1] for row in rows], 0), device=model.device).flip(1)
-
-        ids = padded_on_the_left(prompts)
-        mask = padded_on_the_left([[1] * len(prompt) for prompt in prompts])
-        written = model.generate(
-            ids, attention_mask=mask, do_sample=False, max_new_tokens=self._room(prompts[0]), pad_token_id=0
-        )
-        for prompt, answer in zip(prompts, written[:, ids.shape[1] :].cpu().numpy(), strict=True):
-            ends = np.flatnonzero(np.isin(answer, model.generation_config.eos_token_id))
-            kept = answer[: ends[0]] if len(ends) else answer
-            yield {"answer": self._text_after(prompt, kept.tolist()), "finished": bool(len(ends))}
-
-    def _text_after(self, prompt: list[int], answer: list[int]) -> str:
-        """Decoded on its own, an answer would lose the space before its first word in some vocabularies."""
-        decode = self.chat.tokenizer.stock.decode
-        return decode(prompt + answer)[len(decode(prompt)) :]
+        for prompt, (answer,) in zip(prompts, generation.sample(model, prompts, self._room(prompts[0])), strict=True):
+            yield {"answer": questions.answer_text(self.chat, prompt, answer), "finished": answer.finished}
 
     def predict(self, inputs: Sequence[Any], rows: Rows) -> Iterator[dict[str, Any]]:
         """An answer's reasoning and tool calls are in it as the model wrote them."""

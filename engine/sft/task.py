@@ -1,15 +1,16 @@
 """A chat model's data, template and encoder, set up for a run."""
 
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from engine import models
-from engine.config import Lora, Options, resolve, run_path
+from engine import log, models, zero
+from engine.config import NOT_NEGATIVE, Lora, Options, flag, resolve, run_path
 from engine.data.index import Rows
 from engine.distributed import World
-from engine.models.task import Check, Task
+from engine.models import generation
+from engine.models.task import SHOWN, Check, Task
 from engine.packing import Packer
-from engine.sft import evaluation, prefixes, reading, stopping
+from engine.sft import evaluation, prefixes, questions, reading, stopping
 from engine.sft.encoder import Encoder, Weigh
 from engine.sft.format import ChatFormat, inherited_templates
 from engine.sft.model import TokenLosses
@@ -18,10 +19,16 @@ from engine.sft.options import Chat, as_begun
 from deepspeed import DeepSpeedEngine
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+_SHOWN_TOKENS = 128  # of an answer for --show-answers
+
 
 @dataclass(frozen=True, kw_only=True)
 class ChatOptions(Chat, Lora, Options):
     """All flags of a recipe that tunes a chat model."""
+
+    show_answers: int = flag(
+        0, "Print the model's answers to so many dev rows at each evaluation.", NOT_NEGATIVE, free=True
+    )
 
 
 ConfigT = TypeVar("ConfigT", bound=ChatOptions)
@@ -57,6 +64,34 @@ class ChatTask(Task[ConfigT]):
         stopping.report(self._new_ends, module, self.chat)
         return module
 
+    def sample(
+        self, engine: DeepSpeedEngine, prompts: list[list[int]], max_new_tokens: int, **options: Any
+    ) -> list[list[generation.Answer]]:
+        """Collective. `generation.sample` from the model that is training, at any stage."""
+        world = self.world if engine.zero_optimization_stage() == 3 else None
+        model = models.base(next(part for part in engine.modules() if isinstance(part, TokenLosses)).model)
+        return zero.within_forward(
+            engine, lambda: generation.sample(model, prompts, max_new_tokens, world=world, **options)
+        )
+
+    def show_answers(self, engine: DeepSpeedEngine) -> None:
+        """Collective. Print the greedy answers to the first `--show-answers` rows of the first dev set."""
+        rows = next(iter(self.dev.values()))
+        room = self.source.max_length(None, 1 << 20) - _SHOWN_TOKENS
+        prompts = [self._prompt_ids(rows[at])[-room:] for at in range(min(self.cfg.show_answers, len(rows)))]
+        if not prompts:
+            return
+        for at, (prompt, (answer,)) in enumerate(
+            zip(prompts, self.sample(engine, prompts, _SHOWN_TOKENS), strict=True)
+        ):
+            log.say(f"the answer to {rows.place(at)}: {questions.answer_text(self.chat, prompt, answer)}")
+
+    def _prompt_ids(self, row: Any) -> list[int]:
+        """What the model reads before the row's last answer."""
+        *_, transcript = self.chat.transcripts(row)
+        ids, _ = self.chat.tokenizer.markup(transcript.text[: transcript.spans[-1].start] or transcript.text[:100])
+        return ids
+
 
 class SftTask(ChatTask[ConfigT]):
     """`train` holds conversations or texts. `max_length` is the default of `--max-length`.
@@ -86,8 +121,10 @@ class SftTask(ChatTask[ConfigT]):
 
     def show(self) -> None:
         """Print what the model reads of the first rows, and what it learns."""
-        self.encoder.show(self.train[0])
+        for at in range(min(SHOWN, len(self.train))):
+            self.encoder.show(self.train[at])
 
     def evaluate(self, engine: DeepSpeedEngine, budget: int, check: Check) -> dict[str, float]:
         """Collective. Loss and perplexity."""
+        self.show_answers(engine)
         return evaluation.evaluate(engine, self.dev, self.encoder, budget, self.world, check)

@@ -14,7 +14,7 @@ def _is_not_import_banner(record: logging.LogRecord) -> bool:
 # Every rank would print that line while DeepSpeed is imported. Recipes state the device themselves.
 logging.getLogger("DeepSpeed").addFilter(_is_not_import_banner)
 
-from engine.zero.fetching import fetch_as_one, gather_without_copies
+from engine.zero.fetching import fetch_as_one, gather_without_copies, within_forward
 from engine.zero.gradients import drop_gradients
 from engine.zero.masters import publish_masters
 from engine.zero.optimizer import (
@@ -56,4 +56,5 @@ __all__ = [
     "state_buffers",
     "weight_shards",
     "whole",
+    "within_forward",
 ]

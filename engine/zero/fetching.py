@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import deepspeed
 import torch
@@ -12,6 +13,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus, free_pa
 from deepspeed.utils import set_z3_leaf_module, z3_leaf_module
 from torch import Tensor, nn
 
+T = TypeVar("T")
 _stock_iter_params = partitioned_param_coordinator.iter_params
 
 
@@ -71,3 +73,21 @@ def gather_without_copies() -> None:
     """gloo's all-gather passes through a buffer of its own. A broadcast from each rank takes half the time."""
     if dist.get_backend() == "gloo":
         deepspeed.comm.comm.cdb.all_gather_function = _all_gather_in_place
+
+
+def within_forward(engine: deepspeed.DeepSpeedEngine, work: Callable[[], T]) -> T:
+    """Collective. Run `work`, which calls parts of the model with no graph, in place of the module's `forward`.
+
+    ZeRO-3 fetches parameters only for what runs within a call of the engine.
+    """
+    results = []
+    own_forward = vars(engine.module).get("forward")
+    engine.module.forward = lambda: results.append(work())
+    try:
+        with torch.no_grad():
+            engine()
+    finally:
+        del engine.module.forward
+        if own_forward:
+            engine.module.forward = own_forward
+    return results[0]

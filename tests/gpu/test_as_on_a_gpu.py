@@ -82,7 +82,7 @@ def test_after_an_evaluation_each_module_is_told_its_own_mode():
 
     model = torch.nn.Sequential(Noting(1, 1), Noting(1, 1)).train()
     model[1].eval()
-    with batches.prediction._evaluating(model):
+    with batches.prediction.evaluating(model):
         assert not model[0].told and not torch.backends.cuda.cudnn_sdp_enabled()
     assert [(part.training, part.told) for part in model] == [(True, True), (False, False)]
 
