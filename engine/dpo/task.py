@@ -11,7 +11,7 @@ from engine.dpo import evaluation, reading
 from engine.dpo.encoder import Answers, Example, PairEncoder
 from engine.dpo.format import AnswerFormat
 from engine.dpo.reference import Reference, drawn
-from engine.models.task import Check
+from engine.models.task import SHOWN, Check
 from engine.sampler import Sampler
 from engine.sft import prefixes
 from engine.sft.format import inherited_templates
