@@ -107,7 +107,9 @@ class RewardTask(ChatTask[ConfigT]):
                 temperature=self.temperature,
                 keys=[(self.cfg.seed, step.number, place or 0) for place in batch.owners],
             )
-            sampled += [each for place, *each in zip(batch.owners, prompts, answers, strict=True) if place is not None]
+            for place, prompt, own in zip(batch.owners, prompts, answers, strict=True):
+                if place is not None:  # and not filler
+                    sampled.append((prompt, own))
 
         def score() -> list[Group]:
             groups = []
