@@ -19,11 +19,16 @@ import tiny
 import torch
 
 
+@functools.cache
+def references_step(base, adapter, count, loss):
+    return reference.reranking(base, adapter, tiny.groups(count), loss)
+
+
 @pytest.fixture
 def check(model, adapter, tmp_path):
-    def run(ranks, cases, count=9, tolerance=1e-5):
-        rows, many = tiny.groups(count), []
-        data = tiny.write(tmp_path / f"{count}.jsonl", rows)
+    def run(ranks, cases, count=5, tolerance=1e-5):  # five groups have every size, and are uneven on 2 or 3 ranks
+        many = []
+        data = tiny.write(tmp_path / f"{count}.jsonl", tiny.groups(count))
         for at, (kind, options) in enumerate(cases):
             start = {} if options.get("full") else {"init_from": adapter(kind)}
             template = tiny.TEMPLATE if kind in tiny.DECODERS else None
@@ -31,8 +36,8 @@ def check(model, adapter, tmp_path):
             many.append(rig.GRADIENTS | paths | start | {"template": template} | options)
         outcomes = rig.launch(ranks, *many)
         for options, outcome in zip(many, outcomes, strict=True):
-            loss, expected = reference.reranking(
-                options["model"], options.get("init_from"), rows, options.get("loss", "softmax")
+            loss, expected = references_step(
+                options["model"], options.get("init_from"), count, options.get("loss", "softmax")
             )
             rig.assert_close(rig.gradients(outcome.out), expected, tolerance, options)
             logged, norm = rig.history(outcome.out)[0], float(torch.nn.utils.get_total_norm(expected.values()))
@@ -145,9 +150,12 @@ def _long_scores_around_initialize(folder, stage):
         return torch.equal(engine(ids).logits, before), {str(buffer.dtype) for buffer in model.buffers()}
 
 
-@pytest.mark.parametrize("stage", [0, 3])
-def test_initialize_leaves_bf16_outputs_and_rotary_buffers_alone(model, stage):
-    assert rig.on_ranks(2, _long_scores_around_initialize, model("llama"), stage) == [(True, {"torch.float32"})] * 2
+def _at_stages_0_and_3(folder):
+    return [_long_scores_around_initialize(folder, stage) for stage in (0, 3)]
+
+
+def test_initialize_leaves_bf16_outputs_and_rotary_buffers_alone(model):
+    assert rig.on_ranks(2, _at_stages_0_and_3, model("llama")) == [[(True, {"torch.float32"})] * 2] * 2
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ import tiny
 import torch
 
 SPARSE = {"sparse_backward": True}
+ROWS = tiny.groups(5)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -52,7 +53,7 @@ def every_other(first):
 
 @pytest.fixture
 def options(model, adapter, tmp_path):
-    data = tiny.write(tmp_path / "rows", tiny.groups(9))
+    data = tiny.write(tmp_path / "rows", ROWS)
 
     def made(kind, name, **more):
         template = tiny.TEMPLATE if kind in tiny.DECODERS else None
@@ -72,7 +73,7 @@ def test_the_mean_over_the_draws_is_the_references_gradient_and_the_loss_is_exac
     ]
     rig.launch(2, *many)
     for even, odd in zip(many[::2], many[1::2], strict=True):
-        loss, expected = reference.reranking(even["model"], even["init_from"], tiny.groups(9), even["loss"])
+        loss, expected = reference.reranking(even["model"], even["init_from"], ROWS, even["loss"])
         one, other = rig.gradients(even["out"]), rig.gradients(odd["out"])
         rig.assert_close({name: (one[name] + other[name]) / 2 for name in one}, expected, note=even)
         assert not all(torch.allclose(one[name], other[name]) for name in one)
@@ -85,7 +86,7 @@ def test_the_same_few_pairs_are_drawn_on_any_layout(options):
     shared = rig.launch(2, *(options("bert", f"2-{loss}", loss=loss, zero=3, micro_tokens=24) for loss in losses))
     for one, two in zip(alone, shared, strict=True):
         rig.assert_close(rig.gradients(two.out), rig.gradients(one.out))
-    assert 0 < len(alone[0].seen) < sum(len(row["pos"] + row["neg"]) for row in tiny.groups(9))
+    assert 0 < len(alone[0].seen) < sum(len(row["pos"] + row["neg"]) for row in ROWS)
 
 
 @pytest.mark.slow
