@@ -1,5 +1,6 @@
 """`gather_adapter` gives PEFT's own file, bit for bit, and moves nothing that is frozen."""
 
+import copy
 from unittest.mock import patch
 
 from benchmarks.sharded import Collectives
@@ -32,9 +33,10 @@ def _engine(model, stage):
 
 def _gather_everywhere(base, folders):
     found = {}
-    for stage in range(4):
-        for kind, folder in folders.items():
-            model = peft.PeftModel.from_pretrained(tiny.stock(base), folder, is_trainable=True)
+    for kind, folder in folders.items():
+        loaded = peft.PeftModel.from_pretrained(tiny.stock(base), folder, is_trainable=True)
+        for stage in range(4):
+            model = copy.deepcopy(loaded)
             engine = _engine(model, stage)
             assert stage < 3 or not any(p.numel() for p in model.parameters())
             with torch.no_grad():  # an evaluation can leave parameters in flight

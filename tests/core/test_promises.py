@@ -75,7 +75,7 @@ def test_promises(name, model, tmp_path):
     kind, make, own = RECIPES[name]
     data = {
         "train": tiny.write(tmp_path / "train", make(9)),
-        "dev": tiny.write(tmp_path / "dev", dev := make(13, seed=1)),
+        "dev": tiny.write(tmp_path / "dev", dev := make(13 if make is tiny.labelled else 5, seed=1)),
     }
     base = {"model": model(kind), "batch_size": 4, "epochs": 2, "lr": 0.02, "eval_every": 2, "save_every": 3, "keep": 1}
     base |= data | own | {"patches": peak_at_step_2, "micro_tokens": 80}

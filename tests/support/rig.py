@@ -19,7 +19,8 @@ from unittest.mock import patch
 
 from benchmarks import common
 from benchmarks.ranks import CONTEXT, Job
-from engine import checkpoint, distributed, log, state
+from engine import checkpoint, distributed, files, log, state
+from engine.checkpoint import store
 from engine.errors import Stopped, UserError
 from engine.log import Metrics, tracking
 
@@ -127,6 +128,16 @@ def scenario(stop_at=None, patches=contextlib.nullcontext, **options):
     return outcome
 
 
+def _forget_the_last_launch():
+    """Reset what the engine does once a process, so that each launch behaves as a new job does."""
+    log.say_once.cache_clear()
+    log.warn_once.cache_clear()
+    store._DIGESTS.clear()
+    files._swept.clear()
+    if torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(False)
+
+
 def _serve(pipes):
     """A rank's loop: call each function that arrives, and send back its result and the deprecations that it met."""
     world = distributed.current()
@@ -139,10 +150,7 @@ def _serve(pipes):
             function, args = pipe.recv()
         except EOFError:  # pytest was killed
             os._exit(0)
-        log.say_once.cache_clear()
-        log.warn_once.cache_clear()
-        if torch.are_deterministic_algorithms_enabled():
-            torch.use_deterministic_algorithms(False)
+        _forget_the_last_launch()
         with warnings.catch_warnings(record=True) as caught:
             for category in (DeprecationWarning, FutureWarning):
                 warnings.simplefilter("default", category)
