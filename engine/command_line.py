@@ -116,7 +116,7 @@ def _form(hint: Any) -> str:
 
 def _unknown(option: str, known: Sequence[str]) -> UserError:
     if _OUR_NAMES.get(option) in known:
-        return UserError(f"unknown flag {option}: here that is {_OUR_NAMES[option]} (see docs/from-trainer.md)")
+        return UserError(f"unknown flag {option}: here that is {_OUR_NAMES[option]} (see docs/start.md)")
     close = difflib.get_close_matches(option, [*known, *_OUR_NAMES], 1, cutoff=0.75)
     meant = [name for name in (_OUR_NAMES.get(word, word) for word in close) if name in known]
     return UserError(f"unknown flag {option}: " + (f"did you mean {meant[0]}?" if meant else "see --help"))

@@ -73,7 +73,7 @@ def column(rows, name):
 @pytest.mark.slow
 def test_every_steps_loss_is_that_of_trl(model, adapter, tmp_path):
     def edited(heading):
-        return edits.edited(tmp_path, "lora_dpo", "preferences.md", heading)
+        return edits.edited(tmp_path, "lora_dpo", "chat.md", heading)
 
     from_sft = {"model": model("llama"), "init_from": adapter("llama")}
     cases = [

@@ -107,7 +107,7 @@ def test_the_example_recipe_learns_the_same_on_any_layout(model, rows, tmp_path)
 
 
 def test_the_pieces_work_inside_a_trainer_script(model, adapter, tmp_path):
-    exec(blocks(DOCS / "from-trainer.md", "python")[0], example := {})
+    exec(blocks(DOCS / "start.md", "python")[0], example := {})
     adapted, seen = peft.PeftModel.from_pretrained(tiny.stock(model("llama")), adapter("llama"), is_trainable=True), []
     adapted.get_input_embeddings().register_forward_pre_hook(lambda _, args: seen.append((args[0][:, 0] - 20).tolist()))
     data = [{"input_ids": [20 + at, 9], "labels": [20 + at, 9]} for at in range(7)]
