@@ -1,4 +1,4 @@
-"""Distillation with no labels, by the commands of docs/data.md: how near a small student gets to its teacher.
+"""Distillation with no labels, by the commands of docs/rerankers.md: how near a small student gets to its teacher.
 
 The teacher is MiniLM, and the student its first layers. Customers' messages of Banking77 are the queries, and the
 names of its intents the corpus. Training sees no label; those of the test set judge the result.

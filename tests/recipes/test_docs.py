@@ -1,4 +1,4 @@
-"""The manual's examples run."""
+"""The manual's examples run, and its links resolve."""
 
 import importlib
 import json
@@ -7,11 +7,13 @@ import random
 import re
 import runpy
 import shlex
+import subprocess
 
 from engine import cli
 from engine.config import flags
 from engine.sampler import MegaBatchSampler
 
+import edits
 import peft
 import pytest
 import rig
@@ -20,16 +22,18 @@ import torch
 import transformers
 
 DOCS = rig.ROOT / "docs"
+PAGES = [rig.ROOT / "README.md", rig.ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
+WALK = edits.section("rerankers.md", "From a BEIR folder to a served model")
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+def blocks(text, language):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
-def commands(page):
+def commands(text):
     return [
         shlex.split(line, comments=True)
-        for block in blocks(page, "sh")
+        for block in blocks(text, "sh")
         for line in block.replace("\\\n", " ").splitlines()
     ]
 
@@ -41,7 +45,7 @@ def recipe_call(words):
 
 def _walk(folder, model):
     os.chdir(folder)
-    for words in commands(DOCS / "reranking.md"):
+    for words in commands(WALK):
         words = [word.replace("$MODEL", str(model)) for word in words]
         if words[0] == "zeroloop":
             cli.main(words[1:])
@@ -64,18 +68,47 @@ def test_from_a_beir_folder_to_a_served_model(model, tmp_path, monkeypatch, caps
     assert len((tmp_path / "dev.trec").read_text().splitlines()) == 10 * 20
     monkeypatch.chdir(tmp_path)
     capsys.readouterr()
-    for block in blocks(DOCS / "reranking.md", "python"):
+    for block in blocks(WALK, "python"):
         exec(block, {})
     ranked, served = capsys.readouterr().out.splitlines()
     assert json.loads(served) == pytest.approx([dict(eval(ranked))[1]], abs=1e-5)
 
 
 def test_every_documented_recipe_command_parses():
-    found = [words for page in (rig.ROOT / "README.md", *DOCS.glob("*.md")) for words in commands(page)]
+    found = [words for page in PAGES for words in commands(page.read_text())]
     calls = [recipe_call(words) for words in found if any(word.startswith("recipes/") for word in words)]
     assert len(calls) >= 8
     for recipe, argv in calls:
         flags.given(recipe.Config, [word for word in argv if word != "…"])
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def resolves(folder, link):
+    """Whether the file is there, and has a heading to which GitHub gives that anchor."""
+    name, _, anchor = link.partition("#")
+    target = folder / name
+    if not anchor or not target.exists():
+        return target.exists()
+    headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
+    return anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_resolves(page):
+    links = re.findall(r"\]\((?!https?:)(.*?)\)", prose(page))
+    assert links
+    links = [page.name + link if link.startswith("#") else link for link in links]
+    assert [link for link in links if not resolves(page.parent, link)] == []
+
+
+def test_every_page_that_the_source_names_exists():
+    sources = [path for folder in ("engine", "recipes", "benchmarks") for path in (rig.ROOT / folder).rglob("*.py")]
+    named = {link for path in sources for link in re.findall(r"docs/[\w-]+\.md(?:#[\w-]+)?", path.read_text())}
+    assert named
+    assert [link for link in named if not resolves(rig.ROOT, link)] == []
 
 
 def _own_recipe(path, argv):
@@ -83,8 +116,19 @@ def _own_recipe(path, argv):
     recipe["main"](flags.parse(recipe["Config"], argv))
 
 
-def test_the_example_recipe_learns_the_same_on_any_layout(model, rows, tmp_path):
-    (path := tmp_path / "bi_encoder.py").write_text(blocks(DOCS / "your-own-recipe.md", "python")[0])
+def page_of(release, name):
+    """A page as a release had it, or with None as it is today."""
+    if release is None:
+        return (DOCS / name).read_text()
+    shown = subprocess.run(["git", "show", f"{release}:docs/{name}"], cwd=rig.ROOT, capture_output=True, text=True)
+    if shown.returncode:
+        pytest.skip("this checkout has no history")
+    return shown.stdout
+
+
+@pytest.mark.parametrize("release", [None, "5eee48b"], ids=["today", "0.2"])
+def test_the_example_recipe_learns_the_same_on_any_layout(release, model, rows, tmp_path):
+    (path := tmp_path / "bi_encoder.py").write_text(blocks(page_of(release, "your-own-recipe.md"), "python")[0])
     base = {
         "model": model("bert"),
         "train": rows[0],
@@ -107,7 +151,7 @@ def test_the_example_recipe_learns_the_same_on_any_layout(model, rows, tmp_path)
 
 
 def test_the_pieces_work_inside_a_trainer_script(model, adapter, tmp_path):
-    exec(blocks(DOCS / "start.md", "python")[0], example := {})
+    exec(blocks(edits.section("start.md", "Moving from Trainer"), "python")[0], example := {})
     adapted, seen = peft.PeftModel.from_pretrained(tiny.stock(model("llama")), adapter("llama"), is_trainable=True), []
     adapted.get_input_embeddings().register_forward_pre_hook(lambda _, args: seen.append((args[0][:, 0] - 20).tolist()))
     data = [{"input_ids": [20 + at, 9], "labels": [20 + at, 9]} for at in range(7)]

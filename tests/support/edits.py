@@ -5,11 +5,15 @@ import re
 import rig
 
 
+def section(page, heading):
+    """The text under a heading of a page in docs/, up to the next heading."""
+    rest = (rig.ROOT / "docs" / page).read_text().split(f"# {heading}\n")[1]
+    return re.split(r"\n#{2,} ", rest)[0]
+
+
 def hunks(page, heading):
-    """The `diff` blocks under a heading of a page in docs/. A line of @@ parts two places."""
-    section = (rig.ROOT / "docs" / page).read_text().split(f"# {heading}\n")[1]
-    section = re.split(r"\n#{2,} ", section)[0]
-    blocks = re.findall(r"```diff\n(.*?)```", section, re.DOTALL)
+    """The `diff` blocks under a heading. A line of @@ parts two places."""
+    blocks = re.findall(r"```diff\n(.*?)```", section(page, heading), re.DOTALL)
     assert blocks, heading
     return [hunk.splitlines() for block in blocks for hunk in re.split(r"@@.*\n", block) if hunk]
 
