@@ -1,6 +1,6 @@
 """Tune a chat model on a reward (GRPO) with LoRA. A row is a `question` or `messages`, and an `answer`.
 
-With no flags it teaches SmolLM2-135M to name the larger of two numbers.
+With no flags it teaches SmolLM2-135M to answer briefly who has how many apples.
 """
 
 import re
@@ -34,7 +34,7 @@ class Config(ChatOptions):
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     batch_size: int = 8  # questions a step, over all ranks
     group_size: int = flag(8, "Answers sampled for each question.", (lambda size: size > 1, "2 or more"))
-    max_new_tokens: int = flag(256, "The longest answer. One that is cut there is scored as it stands.", POSITIVE)
+    max_new_tokens: int | None = flag(None, "The longest answer. None: 256, or 16 without --train.", POSITIVE)
     temperature: float = flag(1.0, "Of sampling. Evaluation is greedy.", POSITIVE)
     beta: float = flag(0.0, "The weight of the KL divergence from the base model.", NOT_NEGATIVE)
     dropout: float | None = 0.0  # answers are sampled with none
@@ -141,7 +141,9 @@ def train(cfg: Config, task: RewardTask, model: TokenLosses, checkpoints: Checkp
 def main(cfg: Config) -> Path:
     """Check the data and the model, then train. Returns the run folder."""
     world = distributed.start(cfg)
-    task = RewardTask(cfg, world, reward, cfg.group_size, cfg.max_new_tokens, cfg.temperature)
+    longest = cfg.max_new_tokens or (256 if cfg.train else 16)
+    lr = 1e-6 if cfg.full else 2e-5 if cfg.train else 1e-3  # the built-in task has a dozen steps to learn in
+    task = RewardTask(cfg, world, reward, cfg.group_size, longest, cfg.temperature, lr)
     cfg = task.cfg  # with the rate, the precision and the memory plan filled in
     if cfg.dry_run:
         task.show()

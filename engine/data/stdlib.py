@@ -1,7 +1,6 @@
 """The recipes' default data sets, most of them made from the documented functions and classes of Python's library."""
 
 import ast
-import itertools
 import json
 import random
 import re
@@ -118,16 +117,21 @@ def class_or_function(split: str, rng: random.Random) -> Iterator[Row]:
         yield {"text": definition.summary, "label": "class" if definition.is_class else "function"}
 
 
-def comparisons(split: str, rng: random.Random) -> Iterator[Row]:
-    """For GRPO: two numbers, of which the answer is the larger. No pair of dev is trained on, in either order."""
-    for a, b in itertools.permutations(range(10, 100), 2):
-        if ((a * b) % 7 == 1) == (split == "dev"):
-            yield {"question": f"Which is larger, {a} or {b}?", "answer": max(a, b)}
+def apples(split: str, rng: random.Random) -> Iterator[Row]:
+    """For GRPO: a question that only asks for one of its numbers, where a small model starts to calculate."""
+    rng = random.Random(split)  # dev has other numbers, and other names
+    names = ("Tom", "Ann", "Joe", "Mia") if split == "train" else ("Ben", "Eva", "Sam", "Zoe")
+    for _ in range(200):
+        first, second = rng.sample(names, 2)
+        counts = rng.sample(range(11, 100), 2)
+        asked = rng.randrange(2)
+        facts = f"{first} has {counts[0]} apples and {second} has {counts[1]}."
+        yield {"question": f"{facts} How many does {(first, second)[asked]} have?", "answer": counts[asked]}
 
 
 # Each set's rows, and the most that it keeps of each split.
 _SETS = {
-    "comparisons": (comparisons, {"train": 160, "dev": 100}),
+    "apples": (apples, {"train": 96, "dev": 100}),
     "signature_search": (signature_search, {"train": 2500, "dev": 500}),
     "code_search": (code_search, {"train": 800, "dev": 200}),
     "code_pairs": (code_pairs, {"train": 2048, "dev": 500}),

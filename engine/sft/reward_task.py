@@ -83,7 +83,7 @@ class RewardTask(ChatTask[ConfigT]):
         self.reward = reward
         self.temperature = temperature
         self.chat = ChatFormat(self.source.tokenizer, cfg, inherited_templates(cfg, world))
-        self.train, self.dev = sets.load(cfg, world, _data_format(self.chat, longest_prompt, cfg.day), "comparisons")
+        self.train, self.dev = sets.load(cfg, world, _data_format(self.chat, longest_prompt, cfg.day), "apples")
         self.cfg = resolve(cfg, self.source, world, lr, cpu_tokens=_CPU_TOKENS, examples=len(self.train))
         self.encoder = PromptEncoder(group_size, max_new_tokens, 1 if self.cfg.grad_checkpoint else _CACHED_FOR_ONE)
         self._answers = Encoder(self.chat, self.packer, cfg.max_length)
