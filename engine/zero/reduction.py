@@ -17,7 +17,7 @@ def _flat_gradient(master: Master, length: int) -> Tensor:
     """Take a group's gradients, laid out as its parameters are. Gaps and unused parameters get zeros."""
     parts = []
     end = 0
-    for member in master.members:
+    for member in sorted(master.members, key=lambda member: member.offset):  # round_robin_gradients reorders them
         parameter = member.parameter
         if parameter.grad is not None:
             if member.offset > end:
