@@ -20,6 +20,7 @@ from engine.sft.model import TokenLosses
 from engine.sft.task import ChatOptions
 
 import deepspeed
+import peft
 import torch
 
 
@@ -41,7 +42,8 @@ class Config(ChatOptions):
 def build_model(cfg: Config, task: DpoTask, adapter: lora.Adapter | None) -> TokenLosses:
     """A module that gives each answer token's loss. There is no second model for the reference."""
     base, new_tokens = task.load_base()  # already partitioned under ZeRO-3
-    model = lora.attach(base, cfg, adapter, tokens=new_tokens)
+    config = peft.LoraConfig(r=cfg.lora_rank, lora_alpha=cfg.lora_alpha, bias=cfg.lora_bias, use_dora=cfg.lora_dora)
+    model = lora.attach(base, cfg, adapter, tokens=new_tokens, config=config)
     return task.ready(model)
 
 

@@ -22,6 +22,7 @@ from engine.rerank import losses
 from engine.sampler import MegaBatchSampler
 
 import deepspeed
+import peft
 import torch
 from torch.nn import functional as F
 
@@ -44,7 +45,8 @@ class Config(Embedding):
 def build_model(cfg: Config, task: EmbedTask, adapter: lora.Adapter | None) -> Vectorizer:
     """A module that gives one vector for each text of a micro-batch."""
     base = load_base(task.source, task.spec, cfg)  # already partitioned under ZeRO-3
-    model = lora.attach(base, cfg, adapter, frozen=unread(base))
+    config = peft.LoraConfig(r=cfg.lora_rank, lora_alpha=cfg.lora_alpha, bias=cfg.lora_bias, use_dora=cfg.lora_dora)
+    model = lora.attach(base, cfg, adapter, frozen=unread(base), config=config)
     return models.ready(Vectorizer(model, task.encoder), cfg)
 
 

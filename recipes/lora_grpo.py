@@ -24,6 +24,7 @@ from engine.sft.task import ChatOptions
 
 import deepspeed
 import numpy as np
+import peft
 import torch
 
 
@@ -71,7 +72,8 @@ def build_model(cfg: Config, task: RewardTask, adapter: lora.Adapter | None) -> 
     if cfg.beta and cfg.full:
         raise UserError("--beta compares with the model under the adapter, and --full has none: leave out one of them")
     base, new_tokens = task.load_base()  # already partitioned under ZeRO-3
-    model = lora.attach(base, cfg, adapter, tokens=new_tokens)
+    config = peft.LoraConfig(r=cfg.lora_rank, lora_alpha=cfg.lora_alpha, bias=cfg.lora_bias, use_dora=cfg.lora_dora)
+    model = lora.attach(base, cfg, adapter, tokens=new_tokens, config=config)
     return task.ready(model)
 
 

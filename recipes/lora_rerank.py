@@ -19,6 +19,7 @@ from engine.rerank.vision.parts import choose_parts, part_rates
 from engine.sampler import MegaBatchSampler
 
 import deepspeed
+import peft
 import torch
 
 
@@ -41,7 +42,8 @@ def build_model(cfg: Config, task: RerankTask, adapter: lora.Adapter | None) -> 
     """A module that gives one score for each candidate of a micro-batch."""
     base = scorers.load_base(task.source, task.encoder.spec, cfg)  # already partitioned under ZeRO-3
     parts = choose_parts(base, task.encoder.family, cfg, cfg.full)  # of a model that has a vision tower
-    model = lora.attach(base, cfg, adapter, parts.whole, parts.frozen)
+    config = peft.LoraConfig(r=cfg.lora_rank, lora_alpha=cfg.lora_alpha, bias=cfg.lora_bias, use_dora=cfg.lora_dora)
+    model = lora.attach(base, cfg, adapter, parts.whole, parts.frozen, config=config)
     scorer = scorers.wrap(model, task.encoder, cfg)
     return models.ready(scorer, cfg)
 

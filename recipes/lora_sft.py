@@ -17,6 +17,7 @@ from engine.sft.model import TokenLosses
 from engine.sft.task import ChatOptions, SftTask
 
 import deepspeed
+import peft
 import torch
 
 
@@ -37,7 +38,8 @@ class Config(ChatOptions):
 def build_model(cfg: Config, task: SftTask, adapter: lora.Adapter | None) -> TokenLosses:
     """A module that gives each taught token's loss."""
     base, new_tokens = task.load_base()  # already partitioned under ZeRO-3
-    model = lora.attach(base, cfg, adapter, tokens=new_tokens)
+    config = peft.LoraConfig(r=cfg.lora_rank, lora_alpha=cfg.lora_alpha, bias=cfg.lora_bias, use_dora=cfg.lora_dora)
+    model = lora.attach(base, cfg, adapter, tokens=new_tokens, config=config)
     return task.ready(model)
 
 

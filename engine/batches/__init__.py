@@ -6,7 +6,7 @@ same number of calls, so one that has too few pieces repeats one as *filler*, wh
 
 from engine.batches.passes import Call, repeatable
 from engine.batches.pieces import Encoder, MicroBatch, Piece, PrefixEstimate, Share
-from engine.batches.prediction import predict, predict_shares
+from engine.batches.prediction import evaluating, predict, predict_shares
 from engine.batches.training import Step, Steps
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Share",
     "Step",
     "Steps",
+    "evaluating",
     "predict",
     "predict_shares",
     "repeatable",

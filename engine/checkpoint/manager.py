@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from engine import distributed, files, log, optim, state, zero
-from engine.checkpoint import folder, store, tensors, user_state, writing
+from engine.checkpoint import folder, probe, store, tensors, user_state, writing
 from engine.checkpoint.identity import Identity, mismatch
 from engine.checkpoint.run_state import RunState
 from engine.checkpoint.user_state import Serialized
@@ -58,6 +58,7 @@ class Checkpoints:
         self._is_finished = False
         self._unknown_metric: str | None = None
         self._remembered: dict[str, object] = {}
+        self._probes: dict[int, dict[str, bytes]] = {}  # the newest one's file, by its step
         self._saved = RunState(step=-1)
         self._saved_user_state = Serialized()
         self._saved_time = time.monotonic()
@@ -273,6 +274,12 @@ class Checkpoints:
         self._advance_to(step, self.engine.global_steps)
         has_metric = self.run_state.record(self.world.on_main(lambda: dict(scores)), metric, direction)
         self._unknown_metric = None if has_metric else metric
+        self._take_probe(step)
+
+    def _take_probe(self, step: int) -> None:
+        """With an evaluation and at the run's end, so that no save in between waits for a forward call."""
+        if step not in self._probes:
+            self._probes = {step: probe.take(self.engine)}
 
     def _refuse_an_unknown_metric(self) -> None:
         """Only once the step's evaluation is over, since a later `record` may bring the metric."""
@@ -301,6 +308,9 @@ class Checkpoints:
         serialized, side_files = self.world.each(self._collect_on_main, self.world.rank == 0) or (Serialized(), {})
         if self.run_state == self._saved and self.world.on_main(lambda: serialized.equals(self._saved_user_state)):
             return
+        if step == self.last_step:
+            self._take_probe(step)
+        side_files |= self._probes.get(step, {})
         self.wait()
         self._saved = self.run_state.copy()
         self._saved_user_state = serialized if self.world.rank == 0 else self._saved_user_state

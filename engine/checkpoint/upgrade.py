@@ -28,10 +28,12 @@ _ADDED_SINCE: dict[str, Any] = {
     ],
     "one_positive": True,
     "default_data": "code_search",
+    "add_tokens": [],
+    "train_new_tokens": False,
 }
 FORMER_SETTINGS = _ADDED_IN_FORMAT_2 | _ADDED_SINCE
 
-_SHAPE_THE_ADAPTER = ("train_turn_ends",)  # so they go with the weights into a new run
+_SHAPE_THE_ADAPTER = ("train_turn_ends", "train_new_tokens")  # so they go with the weights into a new run
 
 
 def settings(saved: Mapping[str, Any]) -> dict[str, Any]:

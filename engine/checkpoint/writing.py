@@ -148,7 +148,7 @@ def write(
 
         def commit() -> None:
             with files.disk_errors(path):
-                for name, content in (side_files or {}).items():
+                for name, content in {**contents.tokenizer_files, **(side_files or {})}.items():
                     (stage / name).parent.mkdir(parents=True, exist_ok=True)
                     (stage / name).write_bytes(content)
                 if len(file_shards) > 1 and contents.shipped:

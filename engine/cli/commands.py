@@ -60,6 +60,7 @@ class Export(Loading):
     checkpoint: Path = flag(MISSING, "A checkpoint's folder.", positional=True)
     out: Path = flag(MISSING, "A new or empty folder.")
     precision: Literal["fp32", "bf16", "fp16"] = flag("fp32", "Of the exported weights.")
+    adapter: bool = flag(False, "Do not merge: write the adapter, its tokenizer and a card, ready to upload.")
     classifier: bool = flag(False, "Write a yes/no scorer as a one-label classifier.")
     onnx: bool = flag(False, "Add ONNX graphs, in fp32 and int8.")
     data: tuple[str, ...] = flag((), "Candidates to check and time those on.")
@@ -70,7 +71,7 @@ class Export(Loading):
 
         distributed.quiet()
         settings = dict(vars(self))
-        export(with_onnx=settings.pop("onnx"), **settings)
+        export(with_onnx=settings.pop("onnx"), adapter_only=settings.pop("adapter"), **settings)
 
 
 @dataclass(frozen=True, kw_only=True)

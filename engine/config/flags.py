@@ -13,7 +13,7 @@ from engine import command_line, distributed, files, log, schedule
 from engine.checkpoint import folder, store, upgrade
 from engine.command_line import given
 from engine.config import ds_config
-from engine.config.model import adapter_flags, refuse_beside_full
+from engine.config.model import adapter_flags, base_settings, refuse_beside_full
 from engine.config.options import Options, OptionsT, run_path
 from engine.errors import UserError
 from engine.settings import dashed
@@ -155,6 +155,8 @@ def with_saved_settings(config: type[OptionsT], typed: dict[str, Any]) -> Option
         ds_config.refuse_other_training(cfg.ds_config)
     if cfg.full:
         refuse_beside_full(typed)
+    elif cfg.init_from and not cfg.resume_from:  # the base model as the adapter was trained on it
+        return merge_settings(config, base_settings(cfg.init_from, cfg.model), settings)
     return cfg
 
 

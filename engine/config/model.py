@@ -1,14 +1,19 @@
 """The flags that name the model and shape its adapter."""
 
+import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
+from engine.checkpoint import store
 from engine.errors import UserError
 from engine.settings import POSITIVE, Settings, dashed, flag
 
 import peft
+
+TRAINED_WITH = "trained_with.json"  # in an exported adapter: the part of the manifest that loading needs
+_TOKENS = (lambda tokens: all(map(str.strip, tokens)), "more than white space")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +41,7 @@ class Lora(Settings):
     lora_targets: tuple[str, ...] = flag((), "Adapt only the linear layers under these names or patterns.")
     lora_bias: Literal["none", "all", "lora_only"] = flag("none", "The biases that train too.")
     lora_dora: bool = flag(False, "Use DoRA.")
+    add_tokens: tuple[str, ...] = flag((), "Add these tokens to the tokenizer, and train their rows.", _TOKENS)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,9 +76,47 @@ def refuse_beside_full(typed: Iterable[str]) -> None:
 def read_peft_config(folder: Path) -> peft.PeftConfig:
     """The config of the adapter in `folder`."""
     try:
-        return peft.PeftConfig.from_pretrained(str(folder))
+        config = peft.PeftConfig.from_pretrained(str(folder))
+        stored = json.loads((folder / "adapter_config.json").read_bytes())
     except (ValueError, TypeError, KeyError) as error:
         raise UserError(f"{folder / 'adapter_config.json'} is no config of PEFT's: {error}") from None
+    # PEFT drops the fields of its later releases. Their defaults are unknown here, but what is off changes nothing.
+    unknown = [name for name in stored.keys() - {field.name for field in fields(config)} if stored[name]]
+    if unknown and config.peft_type == "LORA":
+        raise UserError(f"the adapter in {folder} sets {min(unknown)}, which PEFT {peft.__version__} does not know")
+    return config
+
+
+def trained_tokens(config: peft.PeftConfig) -> list[int]:
+    """The tokens whose rows an adapter trains on their own, in any layer."""
+    rows = getattr(config, "trainable_token_indices", None) or []
+    lists = rows.values() if isinstance(rows, dict) else [rows]
+    return list(dict.fromkeys(token for tokens in lists for token in tokens))
+
+
+def manifest(folder: Path) -> dict[str, Any]:
+    """That of a checkpoint of ours, what an exported adapter keeps of it, and {} for any other folder."""
+    if (folder / store.MANIFEST).exists():
+        return store.read_manifest(folder)
+    try:
+        return json.loads((folder / TRAINED_WITH).read_bytes()) if (folder / TRAINED_WITH).exists() else {}
+    except ValueError as error:
+        raise UserError(f"{folder / TRAINED_WITH} is no JSON: {error}") from None
+
+
+def base_settings(checkpoint: str | Path, base: str | None = None) -> dict[str, Any]:
+    """The flags that load an adapter's base model as it was in training; {} for what is no adapter.
+
+    With `base`, the user has named other files, of which the stored revision says nothing.
+    """
+    folder = Path(checkpoint)
+    if not (folder / "adapter_config.json").is_file():
+        return {}
+    config = read_peft_config(folder)
+    settings = {"quantize": manifest(folder).get("settings", {}).get("quantize")}
+    if base in (None, config.base_model_name_or_path) and not Path(config.base_model_name_or_path or "").is_dir():
+        settings["revision"] = config.revision
+    return {name: value for name, value in settings.items() if value}
 
 
 def adapter_flags(folder: Path) -> dict[str, Any]:

@@ -64,6 +64,9 @@ class DpoTask(ChatTask[ConfigT]):
         for at in range(min(SHOWN, len(self.train))):
             self.encoder.show(self.train[at])
 
+    def _taught_rows(self, example: Any) -> list[Any]:
+        return [example["chosen"], example["rejected"]]
+
     def _prompt_ids(self, row: Any) -> list[int]:
         return super()._prompt_ids(row["chosen"])
 

@@ -1,10 +1,12 @@
 """An embedder's part of `zeroloop export`: the files with which sentence-transformers loads it."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from engine import distributed, models
+from engine.checkpoint import probe as live
 from engine.config import Model
 from engine.embed import layout
 from engine.embed.data import query_of
@@ -84,7 +86,8 @@ def job(checkpoint: str | Path, for_onnx: Sequence[Group] = (), **settings: Any)
         return model
 
     checked = _Probe(ours, for_onnx or probe.samples(), trust_remote_code)
-    return export.Job(ours.source, ours.vectorizer.model, checked, _usage(ours.spec), finish)
+    repeat = partial(live.outputs, ours.vectorizer)
+    return export.Job(ours.source, ours.vectorizer.model, checked, _usage(ours.spec), finish, repeat)
 
 
 def _usage(spec: Spec) -> str:

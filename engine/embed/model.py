@@ -2,11 +2,11 @@
 
 from engine import models
 from engine.batches import MicroBatch
-from engine.embed.inputs import TextEncoder
+from engine.embed.inputs import Text, TextEncoder
 from engine.embed.spec import Spec
 from engine.models.loading import LoadConfig
 from engine.packing import Tokens
-from engine.retrieval import pooled, sbert
+from engine.retrieval import pooled, probe, sbert
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -42,6 +42,15 @@ class Vectorizer(pooled.PooledModel):
     def collate(self, batch: MicroBatch[Tokens]) -> pooled.Inputs:
         """The arguments of `forward`."""
         return self.inputs([piece.data for piece in batch.pieces])
+
+    def probe_inputs(self) -> list[str]:
+        """A query and a document."""
+        return list(probe.LIVE_TEXTS[:2])
+
+    def probe_arguments(self, texts: list[str]) -> pooled.Inputs:
+        """For their vectors."""
+        query, document = texts
+        return self.inputs([self.encoder.tokens(Text(query, "query")), self.encoder.tokens(Text(document, "document"))])
 
     def forward(self, tokens: pooled.Inputs, read: pooled.Index, segments: pooled.Segments) -> Tensor:
         """[texts, width]."""

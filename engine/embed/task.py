@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from engine import log, models
 from engine.checkpoint import start_of
+from engine.checkpoint.identity import mismatch
 from engine.config import resolve, run_path
 from engine.distributed import World
 from engine.embed import evaluation, layout
@@ -42,6 +43,9 @@ class EmbedTask(Task[ConfigT]):
     def _choose_input(self, cfg: Embedding) -> Spec:
         """A run keeps the settings that it began with."""
         saved = layout.saved_with(start_of(run_path(cfg), cfg.init_from or cfg.resume_from), self.source)
+        if cfg.init_from and not saved and not layout.describes_embedder(self.source.folder):
+            problem = f"nothing says how {cfg.init_from} was pooled in its training, so its pooling is a guess"
+            mismatch(problem, "save it with sentence-transformers", cfg.allow_mismatch)
         return layout.choose(self.source, saved, cfg.max_length, cfg, self.train.groups.instruction)
 
     def read(self, index: int, epoch: int) -> Example:

@@ -1,9 +1,11 @@
 """Adapters on disk, ours or anyone's: reading one, and finding the base model that it was trained on."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from engine.checkpoint import store
+from engine.config.model import base_settings as base_settings
+from engine.config.model import manifest as manifest
 from engine.config.model import read_peft_config
 from engine.distributed import World
 from engine.errors import UserError
@@ -21,11 +23,6 @@ class Adapter(NamedTuple):
 
     config: peft.PeftConfig
     tensors: dict[str, Tensor]
-
-
-def manifest(folder: Path) -> dict[str, Any]:
-    """That of a checkpoint of ours, and {} for any other folder."""
-    return store.read_manifest(folder) if (folder / store.MANIFEST).exists() else {}
 
 
 def _verify_if_ours(folder: Path) -> None:
@@ -77,7 +74,9 @@ def base_and_adapter(model: str | Path, base: str | None = None) -> tuple[str, A
     if (folder / _CONFIG).exists():
         adapter = read_adapter(folder)
         base = base or adapter.config.base_model_name_or_path
-        if not base or (Path(base).is_absolute() and not Path(base).is_dir()):
+        if not base:
+            raise UserError(f"{model} does not name its base model: say where that is with --base")
+        if Path(base).is_absolute() and not Path(base).is_dir():
             raise UserError(f"the base model of {model} is not at {base}: say where it is with --base")
         return base, adapter
     if base:
@@ -85,21 +84,6 @@ def base_and_adapter(model: str | Path, base: str | None = None) -> tuple[str, A
     refuse_run_folder(folder)
     _verify_if_ours(folder)
     return str(model), None
-
-
-def base_settings(checkpoint: str | Path, base: str | None = None) -> dict[str, Any]:
-    """The flags that load an adapter's base model as it was in training; {} for what is no adapter.
-
-    With `base`, the user has named other files, of which the stored revision says nothing.
-    """
-    folder = Path(checkpoint)
-    if not (folder / _CONFIG).is_file():
-        return {}
-    config = read_peft_config(folder)
-    settings = {"quantize": manifest(folder).get("settings", {}).get("quantize")}
-    if not base and not Path(config.base_model_name_or_path or "").is_dir():
-        settings["revision"] = config.revision
-    return {name: value for name, value in settings.items() if value}
 
 
 def base_change(checkpoint: str | Path, source: Source) -> str | None:

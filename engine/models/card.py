@@ -32,10 +32,12 @@ def listing(names: Sequence[str]) -> str:
     return ", ".join(map(code, names[:4])) + more
 
 
-def card(base: str, steps: int | None, metrics: Mapping[str, float], paragraphs: Sequence[str]) -> str:
+def card(
+    base: str, steps: int | None, metrics: Mapping[str, float], paragraphs: Sequence[str], library: str = "transformers"
+) -> str:
     """The text of README.md. `paragraphs` are Markdown already."""
     is_on_the_hub = not Path(base).is_absolute()
-    header = ModelCardData(library_name="transformers", base_model=base if is_on_the_hub else None, tags=["zeroloop"])
+    header = ModelCardData(library_name=library, base_model=base if is_on_the_hub else None, tags=["zeroloop"])
     parts = [f"---\n{header.to_yaml()}\n---", f"# {code(Path(base).name)}, fine-tuned"]
     if steps == 0:
         parts.append("These are the weights that a zeroloop run started from: none of its steps is in them.")

@@ -1,12 +1,14 @@
 """`zeroloop export`: a merged model that stock transformers loads. It is reloaded and compared before it is kept."""
 
+import math
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
 
 from engine import files, log, models
-from engine.checkpoint import store
+from engine.checkpoint import probe, store
+from engine.checkpoint.identity import mismatch
 from engine.config import DTYPES
 from engine.errors import UserError
 from engine.models import adapters, card, lora, on_disk
@@ -20,7 +22,7 @@ from transformers import PreTrainedModel
 # How far the reloaded model's outputs may be from the checkpoint's, relative to the largest.
 _TOLERANCE = 1e-3
 _ROUNDED_TOLERANCE = 0.1  # where either of the two computes with fewer bits than fp32
-
+_ROUNDED_LIVE_TOLERANCE = 0.25  # half precision has rounded the live model's activations too
 
 # The settings with which a checkpoint is opened for export: plain layers, in full precision.
 EXACT: dict[str, Any] = {"precision": "fp32", "fast": False}
@@ -46,6 +48,7 @@ class Job(NamedTuple):
     usage: str  # for the model card, in Markdown
     # Given the merged model and the folder, writes more files, and returns the model to save.
     finish: Callable[[PreTrainedModel, Path], PreTrainedModel]
+    repeat: Callable[[Any], Tensor | None]  # what `model` gives for the inputs of the live model's probe
 
 
 def merge(model: nn.Module) -> PreTrainedModel:
@@ -86,6 +89,7 @@ def export(
     out: Path,
     precision: str = "fp32",
     additions: Sequence[Callable[[Path, Job], str]] = (),
+    allow_mismatch: bool = False,
 ) -> None:
     """Write the merged model to the new or empty folder `out`, whole or not at all.
 
@@ -94,21 +98,46 @@ def export(
     """
     with torch.no_grad(), files.replacing(out, folder=True) as stage:
         job = make_job()
+        live = compare_with_live(job, checkpoint, allow_mismatch)
         was_quantized = models.is_quantized(job.model)
         job.source.copy_tokenizer(stage)
         _save(job, stage, DTYPES[precision], on_disk.is_needed(job.source) and not was_quantized)
-        beside = store.trained_beside(checkpoint)
-        if beside:
-            _carry(beside, checkpoint, stage)
+        beside = carry_beside(checkpoint, stage)
         sections = [add(stage, job) for add in additions]
 
         comparison = _compare(job.probe.outputs(stage), job.probe.expected, precision, was_quantized)
+        comparison = f"{comparison} {live.sentence}".rstrip()
         if beside:
-            comparison += f" {_not_applied(beside)}"
-        is_as_evaluated = not beside and not adapters.base_change(checkpoint, job.source)
-        _write_card(stage, checkpoint, job.source, [comparison, job.usage, *sections], with_metrics=is_as_evaluated)
+            comparison += f" {not_applied(beside)}"
+        is_as_evaluated = live.agrees and not beside and not adapters.base_change(checkpoint, job.source)
+        write_card(stage, checkpoint, job.source, [comparison, job.usage, *sections], with_metrics=is_as_evaluated)
     log.say(f"{comparison}\n{job.usage}")
     log.say(f"the model is in {out}")
+
+
+class LiveComparison(NamedTuple):
+    """The outcome of `compare_with_live`."""
+
+    agrees: bool = True
+    sentence: str = ""  # for the card
+
+
+def compare_with_live(job: Job, checkpoint: Path, allow_mismatch: bool) -> LiveComparison:
+    """Refuse a checkpoint that, loaded afresh, is not the model that was training. One with no probe passes."""
+    live = probe.read(checkpoint)
+    if live is None:
+        return LiveComparison()
+    expected = torch.tensor(live.outputs)
+    found = job.repeat(live.inputs)
+    error = difference([found], [expected]) if found is not None and found.shape == expected.shape else math.inf
+    settings = adapters.manifest(checkpoint).get("settings", {})
+    is_rounded = settings.get("precision") != "fp32" or models.is_quantized(job.model)
+    size = max(1.0, float(expected.abs().max()))
+    if error <= size * (_ROUNDED_LIVE_TOLERANCE if is_rounded else _TOLERANCE):
+        return LiveComparison(True, f"The checkpoint's outputs are within {error:.2g} of the live model's in training.")
+    problem = f"loaded afresh, {checkpoint} differs by {error:.2g} from the model that was training"
+    mismatch(problem, "put what the recipe changes, by a hook or in `forward`, into the weights", allow_mismatch)
+    return LiveComparison(False, f"The checkpoint's outputs differ by {error:.2g} from the live model's in training.")
 
 
 def _save(job: Job, stage: Path, dtype: torch.dtype, is_large: bool) -> None:
@@ -150,27 +179,37 @@ def _compare(found: Sequence[Tensor], expected: Sequence[Tensor], precision: str
     )
 
 
-def _carry(beside: list[str], checkpoint: Path, stage: Path) -> None:
-    """Put the tensors that trained beside the model into the export. The first format holds them only as masters."""
+def carry_beside(checkpoint: Path, stage: Path) -> list[str]:
+    """Put the tensors that trained beside the model into the export, and return their names."""
+    beside = store.trained_beside(checkpoint)
     if (checkpoint / store.BESIDE).exists():
         shutil.copyfile(checkpoint / store.BESIDE, stage / store.BESIDE)
-        return
-    stored = store.open_tensors(checkpoint, store.OPTIMIZER_FILES)
-    masters = {name: stored[f"master/{name}"].get_tensor(f"master/{name}") for name in beside}
-    store.write_tensors(stage / store.BESIDE, masters)
+    elif beside:  # the first format holds them only as masters
+        stored = store.open_tensors(checkpoint, store.OPTIMIZER_FILES)
+        masters = {name: stored[f"master/{name}"].get_tensor(f"master/{name}") for name in beside}
+        store.write_tensors(stage / store.BESIDE, masters)
+    return beside
 
 
-def _not_applied(beside: list[str]) -> str:
+def not_applied(beside: list[str]) -> str:
+    """For the card of an export that holds such tensors."""
     return (
         f"This model does not apply {card.listing(beside)}, which trained beside it and are in `{store.BESIDE}`. "
         "Its outputs are not those that were evaluated, unless your own code applies them as the recipe did."
     )
 
 
-def _write_card(
-    stage: Path, checkpoint: Path, source: models.Source, paragraphs: list[str], with_metrics: bool
+def write_card(
+    stage: Path,
+    checkpoint: Path,
+    source: models.Source,
+    paragraphs: list[str],
+    with_metrics: bool,
+    library: str = "transformers",
 ) -> None:
+    """README.md, with what the checkpoint knows of its run."""
     manifest = adapters.manifest(checkpoint)
     base = manifest.get("settings", {}).get("model", source.name)
     metrics = manifest.get("metrics", {}) if with_metrics else {}
-    (stage / "README.md").write_text(card.card(base, manifest.get("step"), metrics, paragraphs), encoding="utf-8")
+    text = card.card(base, manifest.get("step"), metrics, paragraphs, library)
+    (stage / "README.md").write_text(text, encoding="utf-8")

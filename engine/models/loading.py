@@ -13,7 +13,7 @@ from engine import log, zero
 from engine.config import DTYPES, Device, Model, Options
 from engine.config.ds_config import deepspeed_config
 from engine.errors import UserError
-from engine.models import parts, quantize
+from engine.models import parts, quantize, vocabulary
 from engine.models.source import Source
 from engine.patterns import matches
 
@@ -95,8 +95,12 @@ def load(
             replaced = [name for name in _fit_head(model, labels) if not parts.is_within(name, read_elsewhere)]
             unused += [name for name in replaced if name not in new]
             new += replaced
+        vocabulary.fit(model, source)
     _initialise(model, new, cfg.seed)
     model.name_or_path = source.name
+    model.added_tokens = source.added_tokens  # an adapter trains their rows
+    # Checkpoints hold these. Which named templates go with them is for the run's chat format to say.
+    model.tokenizer_files = {name: content for name, content in source.tokenizer_files.items() if "/" not in name}
     model.new_modules = sorted({name.rpartition(".")[0] for name in new})
 
     if auto_class.__name__ in _FOR_TEXT:

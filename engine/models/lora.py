@@ -1,13 +1,15 @@
 """Putting an adapter on a model: which layers a new one adapts, and strict loading of anyone's."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import cast
 
 from engine import log, state, zero
 from engine.config import Lora, Options
+from engine.config.model import trained_tokens
 from engine.errors import UserError
-from engine.models import quantize
+from engine.models import lora_fields, quantize
 from engine.models.adapters import Adapter
 from engine.models.adapters import base_and_adapter as base_and_adapter  # recipes take these two from here
 from engine.models.adapters import starting_adapter_of as starting_adapter_of
@@ -18,9 +20,20 @@ from engine.patterns import matches, select
 
 import peft
 import torch
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
+
+_TASK_TYPES = {
+    "ForTokenClassification": "TOKEN_CLS",
+    "ForQuestionAnswering": "QUESTION_ANS",
+    "ForMultipleChoice": None,
+    "ForMaskedLM": None,
+    "ForPreTraining": None,
+}
+# The fields of a recipe's config that `attach` or PEFT completes, so that a saved config has other values.
+_COMPLETED = ("target_modules", "modules_to_save", "trainable_token_indices", "lora_dropout", "peft_version")
 
 
 def attach(
@@ -30,11 +43,15 @@ def attach(
     whole: Sequence[str] = (),
     frozen: Sequence[str] = (),
     tokens: Sequence[int] = (),
+    config: peft.LoraConfig | None = None,
 ) -> peft.PeftModel | PreTrainedModel:
-    """The model with the given adapter, or a new one as the `Lora` flags in `cfg` say; with `--full`, the model itself.
+    """The model with the given adapter, or else a new one as `config` says; with `--full`, the model itself.
+
+    What `config` leaves open follows the model and the flags: the targets, the task type and the base's revision.
+    Without one, the `Lora` flags in `cfg` make it.
 
     The modules in `whole` train fully, and those in `frozen` not at all. A new adapter also trains the rows of
-    `tokens` in the embedding and the output head.
+    `tokens`, and of `--add-tokens`, in the embedding and the output head.
     """
     if cfg.full:
         if adapter:
@@ -44,10 +61,15 @@ def attach(
         _freeze(model, frozen)
         return model
 
+    added = getattr(model, "added_tokens", ())
     if adapter:
+        _say_what_is_ignored(config, adapter.config)
+        _check_added_tokens(model, added, adapter.config, cfg)
         wrapped = attach_saved(model, cfg, adapter, whole)
     else:
-        wrapped = _wrap(model, _new_config(model, cfg, whole, frozen, tokens), cfg)
+        config = _completed(config or _from_flags(cast(Lora, cfg)), model, cfg, whole, frozen, [*tokens, *added])
+        _check_added_tokens(model, added, config, cfg)
+        wrapped = _wrap(model, config, cfg, is_new=True)
     _freeze(model, frozen)
     return wrapped
 
@@ -60,18 +82,26 @@ def attach_saved(
     _check_given_adapter(model, config, whole)
     if cfg.dropout and isinstance(config, peft.LoraConfig) and not config.target_parameters:
         config.lora_dropout = cfg.dropout  # at 0, PEFT would make no module that could be set later
-    wrapped = _wrap(model, config, cfg)
+    wrapped = _wrap(model, config, cfg, is_new=False)
     _load_adapter(wrapped, adapter.tensors)
     return wrapped
 
 
-def _wrap(model: PreTrainedModel, config: peft.PeftConfig, cfg: LoadConfig) -> peft.PeftModel:
+def _wrap(model: PreTrainedModel, config: peft.PeftConfig, cfg: LoadConfig, is_new: bool) -> peft.PeftModel:
     _refuse_quantized(model, config.modules_to_save or ())
-    # A quantised layer is a kind of nn.Linear, so PEFT would put the fused layer on that too.
-    if cfg.fast and config.peft_type == "LORA" and not quantize.is_quantized(model):
-        config._register_custom_module({nn.Linear: FusedLinear})
+    if config.peft_type == "LORA":
+        lora_fields.check(config, quantize.is_quantized(model), is_new)
+        # A quantised layer is a kind of nn.Linear, so PEFT would put the fused layer on that too. Nor would it
+        # correct `fan_in_fan_out` for a layer that is not its own.
+        if cfg.fast and not quantize.is_quantized(model) and not config.fan_in_fan_out:
+            config._register_custom_module({nn.Linear: FusedLinear})
     with seeded(cfg.seed):
-        return inject(model, config, cfg)
+        wrapped = inject(model, config, cfg)
+    for name, layer in model.named_modules():
+        has_lora_bias = isinstance(layer, LoraLayer) and any(layer.lora_bias.values())
+        if has_lora_bias and getattr(layer.get_base_layer(), "bias", None) is None:
+            raise UserError(f"the adapter sets lora_bias, and {name} has no bias into which that could be merged")
+    return wrapped
 
 
 @contextmanager
@@ -128,7 +158,7 @@ def _readable(model: PreTrainedModel, config: peft.PeftConfig, cfg: LoadConfig) 
     if cfg.zero != 3 or not getattr(config, "trainable_token_indices", None) or torch.cuda.is_available():
         return partitioned(cfg)
     # PEFT gathers the rows of trainable tokens through CUDA. Without that, it is handed whole matrices.
-    return zero.whole(model.parameters())
+    return zero.whole(model.parameters(), write=lora_fields.starts_from_the_base(config))
 
 
 def load_weights(live: dict[str, Tensor], tensors: dict[str, Tensor]) -> None:
@@ -157,13 +187,45 @@ def dequantized(model: peft.PeftModel) -> peft.PeftModel:
     return wrapped.eval()
 
 
-def _new_config(
-    model: PreTrainedModel, cfg: Options, whole: Sequence[str], frozen: Sequence[str], tokens: Sequence[int]
+def _from_flags(flags: Lora) -> peft.LoraConfig:
+    alpha = flags.lora_alpha or 2 * flags.lora_rank
+    return peft.LoraConfig(r=flags.lora_rank, lora_alpha=alpha, bias=flags.lora_bias, use_dora=flags.lora_dora)
+
+
+def _completed(
+    given: peft.LoraConfig,
+    model: PreTrainedModel,
+    cfg: Options,
+    whole: Sequence[str],
+    frozen: Sequence[str],
+    tokens: Sequence[int],
 ) -> peft.LoraConfig:
-    flags = cast(Lora, cfg)
+    config = copy.deepcopy(given)
+    config.task_type = config.task_type or _task_type(model)
+    config.lora_alpha = config.lora_alpha or 2 * config.r
+    if cfg.dropout is not None:
+        config.lora_dropout = cfg.dropout
+    named = [name for name, _ in model.named_modules() if name.endswith(tuple(config.modules_to_save or ()))]
+    if config.modules_to_save and not named:
+        raise UserError(f"the model has none of the modules_to_save: {', '.join(config.modules_to_save)}")
     saved = whole_modules(model, cfg, whole)
+    config.modules_to_save = [*(config.modules_to_save or ()), *(name for name in saved if name not in named)] or None
+    saved += named
+    config.trainable_token_indices = _token_rows(model, tokens, saved, config.trainable_token_indices)
+
+    patterns = getattr(cfg, "lora_targets", ())
+    if config.target_modules is None and not config.target_parameters:
+        _set_targets(config, model, patterns, saved, frozen)
+    elif patterns:
+        raise UserError("the recipe's LoraConfig names its own targets: leave out --lora-targets")
+    return config
+
+
+def _set_targets(
+    config: peft.LoraConfig, model: PreTrainedModel, patterns: Sequence[str], saved: list[str], frozen: Sequence[str]
+) -> None:
     idle = [name for name in towers(model) if not trains(model.get_submodule(name))]
-    targets = find_targets(model, flags.lora_targets, [*saved, *frozen, *idle])
+    targets = find_targets(model, patterns, [*saved, *frozen, *idle])
     if not targets:  # PEFT insists on one. It lies in a frozen module, and is frozen with it.
         targets = find_targets(model, outside=[*saved, *idle])[-1:]
     if not targets:
@@ -173,42 +235,67 @@ def _new_config(
     if has_experts and not any(is_expert(name) for name in (*targets, *saved)):
         log.say_once("LoRA does not reach this model's experts: --lora-targets '*' experts adapts them too")
     stacked = set(stacked_experts(model))
-    return peft.LoraConfig(
-        task_type=_task_type(model),
-        r=flags.lora_rank,
-        lora_alpha=flags.lora_alpha or 2 * flags.lora_rank,
-        lora_dropout=cfg.dropout or 0.0,
-        bias=flags.lora_bias,
-        use_dora=flags.lora_dora,
-        target_modules=[name for name in targets if name not in stacked],
-        target_parameters=[name for name in targets if name in stacked] or None,
-        modules_to_save=saved or None,
-        trainable_token_indices=_token_rows(model, tokens, saved),
-    )
+    config.target_modules = {name for name in targets if name not in stacked}
+    config.target_parameters = [name for name in targets if name in stacked] or None
+    if config.layers_to_transform is not None:  # PEFT does not apply it to a target that is named in full
+        config.target_modules = {name.partition(".")[2] or name for name in config.target_modules}
 
 
 def _task_type(model: PreTrainedModel) -> str | None:
+    """What makes stock PEFT wrap this class of model. None is its wrapper for any model."""
     if model.base_model is model:
         return None
-    return "CAUSAL_LM" if model.can_generate() else "SEQ_CLS"
+    if model.can_generate():
+        return "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    return next((kind for ending, kind in _TASK_TYPES.items() if type(model).__name__.endswith(ending)), "SEQ_CLS")
 
 
-def _token_rows(model: PreTrainedModel, tokens: Sequence[int], saved: list[str]) -> dict[str, list[int]] | None:
-    """PEFT's `trainable_token_indices`. It carries the embedding's rows over to a tied head by itself."""
+def _token_rows(
+    model: PreTrainedModel, tokens: Sequence[int], saved: list[str], given: list[int] | dict[str, list[int]] | None
+) -> list[int] | dict[str, list[int]] | None:
+    """PEFT's `trainable_token_indices`, with those `given`. It carries the embedding's rows over to a tied head."""
     if not tokens:
-        return None
+        return given
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
     layers = [embedding] if head is None or head.weight is embedding.weight else [embedding, head]
-    names = [name for name, module in model.named_modules() if module in layers and not is_within(name, saved)]
-    return {name: list(tokens) for name in names} or None
+    rows = dict(given) if isinstance(given, dict) else {}
+    for name, module in model.named_modules():
+        if module in layers and not is_within(name, saved):
+            own = [token for key in list(rows) if name.endswith(key) for token in rows.pop(key)]
+            if isinstance(given, list) and module is embedding:
+                own = given
+            rows[name] = list(dict.fromkeys([*own, *tokens]))
+    return rows or None
+
+
+def _check_added_tokens(model: PreTrainedModel, added: Sequence[int], config: peft.PeftConfig, cfg: Options) -> None:
+    if not added:
+        return
+    embedding = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
+    if matches(embedding, config.modules_to_save or ()):
+        return
+    if cfg.hot_modules:
+        raise UserError(f"--hot-modules would freeze the rows of --add-tokens: name {embedding} there too")
+    if not set(added) <= set(trained_tokens(config)):
+        raise UserError("the adapter has no rows for --add-tokens: export it, and name the export in --model")
+
+
+def _say_what_is_ignored(given: peft.LoraConfig | None, saved: peft.PeftConfig) -> None:
+    """Weights mean something only under the config that they were trained with."""
+    if given is None or saved.peft_type != "LORA":
+        return
+    asked = {name: value for name, value in lora_fields.changed(given).items() if name not in _COMPLETED}
+    ignored = [f"{name}={value}" for name, value in asked.items() if value not in (None, getattr(saved, name, None))]
+    if ignored:
+        log.warn(f"a saved adapter keeps its own config, so the recipe's {', '.join(ignored)} is not applied")
 
 
 def _check_given_adapter(model: PreTrainedModel, config: peft.PeftConfig, whole: Sequence[str]) -> None:
     if config.is_prompt_learning:
         raise UserError("this recipe takes no prompt adapter")
     held = list(config.modules_to_save or ())
-    if config.task_type == "SEQ_CLS":  # PEFT saves these whether or not the config names them
+    if config.task_type in ("SEQ_CLS", "TOKEN_CLS"):  # PEFT saves these whether or not the config names them
         held += ["classifier", "score"]
     for name, _ in model.named_parameters():
         if matches(name, whole) and not matches(name, held):
@@ -225,10 +312,13 @@ def _refuse_quantized(model: PreTrainedModel, saved: Sequence[str]) -> None:
 
 
 def _load_adapter(model: peft.PeftModel, tensors: dict[str, Tensor]) -> None:
-    live = state.adapter_parameters(model)
-    # PEFT also stores an embedding matrix that was adapted or resized.
-    live |= {name: weight for name, weight in model.named_parameters(remove_duplicate=False) if name in tensors}
-    load_weights(live, tensors)
+    """PEFT also stores an embedding that was adapted, resized or asked for. That goes into every checkpoint too."""
+    own = state.adapter_parameters(model)
+    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    model.stored_base_weights = [name for name in names if name in tensors and name not in own]
+    # With the embedding, it writes a second copy of one that trains fully.
+    repeated = {key for key in tensors if ".modules_to_save." in key and key.replace(".modules_to_save", "") in tensors}
+    load_weights(state.adapter_parameters(model), {key: tensors[key] for key in tensors.keys() - repeated})
 
 
 def _freeze(model: PreTrainedModel, modules: Sequence[str]) -> None:

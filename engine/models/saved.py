@@ -69,13 +69,13 @@ def open_checkpoint(
     `settings` are fields of `config_class`, where None is the default. `base` is where an adapter's base model is now.
     """
     world = world or distributed.alone("cuda" if torch.cuda.is_available() else "cpu")
+    folder = Path(path)
     base_model, adapter = adapters.base_and_adapter(path, base)
     given = {name: value for name, value in settings.items() if value is not None}
     cfg = config_class(model=base_model, **(adapters.base_settings(path, base) | given))
     cfg = replace(cfg, precision=choose_precision(cfg.precision, world.device))
-    source = fetch(cfg, world)
+    source = fetch(cfg, world, folder if adapter else None)
 
-    folder = Path(path)
     manifest = adapters.manifest(folder)
     if change := adapters.base_change(folder, source):
         mismatch(change, "name the right one with --base", cfg.allow_mismatch or bool(base))

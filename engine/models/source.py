@@ -2,14 +2,19 @@
 
 import math
 import shutil
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import NamedTuple
 
 from engine import files
-from engine.checkpoint import store
-from engine.config import Lora, Model, Options
+from engine.checkpoint import start_of, store
+from engine.config import Lora, Model, Options, run_path
 from engine.config.memory import Footprint
+from engine.config.model import read_peft_config, trained_tokens
 from engine.distributed import World
 from engine.errors import UserError
 from engine.models import footprint, spec_file
@@ -21,13 +26,15 @@ import torch
 import transformers
 from huggingface_hub import errors as hub
 from huggingface_hub import snapshot_download
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.utils import CHAT_TEMPLATE_DIR, CHAT_TEMPLATE_FILE
 
 _WEIGHTS = "model*.safetensors"
 _PICKLES = "pytorch_model*.bin"
 # Stored fingerprints cover the weights, config.json and these. Any other file to download goes in `_ALSO_FETCHED`.
 _TOKENIZER = ("*token*.json", "vocab.*", "merges.txt", "*.model", "*processor_config.json", "chat_template.*")
+_PROCESSOR = ("*processor_config.json", "*.py")
 _ALSO_FETCHED = (
     "generation_config.json",
     spec_file.NAME,
@@ -53,6 +60,11 @@ class Source:
     parameters: int
     fingerprint: str
     commit: str | None = None  # of a hub model
+    # What the adapter that is used with the model, and `--add-tokens`, make of its vocabulary:
+    tokenizer_files: Mapping[str, bytes] = field(default_factory=dict)  # {} where the tokenizer is the model's own
+    added_tokens: Sequence[int] = ()
+    trained_tokens: Sequence[int] | None = None  # whose rows the adapter trains; None where there is no adapter yet
+    stored_rows: Mapping[str, int] = field(default_factory=dict)  # of each whole matrix in the adapter's file
 
     @property
     def width(self) -> int:
@@ -114,13 +126,109 @@ class Source:
 
     def copy_tokenizer(self, target: Path) -> None:
         """Copy the files of the tokenizer and the processor, and the model's own code, into the folder `target`."""
-        for path in _matching(self.folder, *_TOKENIZER, "*.py"):
+        patterns = _PROCESSOR if self.tokenizer_files else (*_TOKENIZER, *_PROCESSOR)
+        for path in _matching(self.folder, *patterns):
             shutil.copyfile(path, target / path.name)
+        _write(self.tokenizer_files, target)
 
 
-def fetch(cfg: Model, world: World) -> Source:
-    """Collective. The files of `--model`, which one rank of each host downloads where they are on the hub."""
-    return world.host_first(lambda: _open(cfg))
+def copy_templates(checkpoint: Path, target: Path) -> None:
+    """Put the chat templates that a checkpoint was trained under in the place of those of the tokenizer in `target`."""
+    if not (checkpoint / CHAT_TEMPLATE_FILE).exists():
+        return
+    shutil.copyfile(checkpoint / CHAT_TEMPLATE_FILE, target / CHAT_TEMPLATE_FILE)
+    if (checkpoint / CHAT_TEMPLATE_DIR).exists():
+        shutil.copytree(checkpoint / CHAT_TEMPLATE_DIR, target / CHAT_TEMPLATE_DIR, dirs_exist_ok=True)
+    # llama.cpp's converter, and a processor, would prefer a template in one of these older places.
+    (target / "chat_template.json").unlink(missing_ok=True)
+    settings = spec_file.read_json(target / "tokenizer_config.json")
+    if settings.pop("chat_template", None):
+        (target / "tokenizer_config.json").write_text(files.to_json(settings), encoding="utf-8")
+
+
+class _Inherited(NamedTuple):
+    """What an adapter's folder says of the vocabulary that it was trained with."""
+
+    tokenizer_files: dict[str, bytes]
+    trained_tokens: list[int] | None
+    stored_rows: dict[str, int]
+
+
+def fetch(cfg: Model, world: World, adapter: Path | None = None) -> Source:
+    """Collective. The files of `--model`, which one rank of each host downloads where they are on the hub.
+
+    The tokenizer is that of `adapter`, or of the adapter that a run goes on from, if that has one.
+    """
+    source = world.host_first(lambda: _open(cfg))
+    if not adapter and not isinstance(cfg, Options):
+        return source
+    inherited = world.on_main(lambda: _read_inherited(adapter or _start_of_run(cfg)))
+    source = replace(source, trained_tokens=inherited.trained_tokens, stored_rows=inherited.stored_rows)
+    tokens = getattr(cfg, "add_tokens", ())
+    return _with_tokenizer(source, inherited.tokenizer_files, tokens, cfg.trust_remote_code)
+
+
+def _start_of_run(cfg: Model) -> Path | None:
+    return start_of(run_path(cfg), cfg.init_from or cfg.resume_from) if isinstance(cfg, Options) else None
+
+
+def _read_inherited(folder: Path | None) -> _Inherited:
+    if not folder or not (folder / "adapter_config.json").is_file():
+        return _Inherited({}, None, {})
+    tokenizer_files = {}
+    if _matching(folder, "tokenizer.json", "tokenizer_config.json"):
+        paths = [*_matching(folder, *_TOKENIZER), *(folder / CHAT_TEMPLATE_DIR).glob("*.jinja")]
+        tokenizer_files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    rows = {}
+    with suppress(store.Damaged):  # reading the weights reports that, or goes back to an older checkpoint
+        for key, file in store.open_tensors(folder, store.ADAPTER).items():
+            if key.endswith(".weight") and ".lora_" not in key:
+                rows[key] = file.get_slice(key).get_shape()[0]
+    return _Inherited(tokenizer_files, trained_tokens(read_peft_config(folder)), rows)
+
+
+def _write(contents: Mapping[str, bytes], folder: Path) -> None:
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def _with_tokenizer(source: Source, given: dict[str, bytes], tokens: Sequence[str], trusted: bool) -> Source:
+    """The source with the tokenizer in the `given` files, or else its own, and with `tokens` added to that."""
+    if not given and not tokens:
+        return source
+    stock = _load_tokenizer(source, given, trusted)
+    known = stock.get_added_vocab()
+    stock.add_tokens([transformers.AddedToken(token, normalized=False) for token in tokens if token not in known])
+    source = replace(source, added_tokens=stock.convert_tokens_to_ids(list(dict.fromkeys(tokens))))
+    tokenizer = Tokenizer(stock)
+    if tokenizer.fingerprint == source.tokenizer.fingerprint:
+        return source
+    with tempfile.TemporaryDirectory() as scratch:
+        stock.save_pretrained(scratch)
+        written = (path for path in Path(scratch).rglob("*") if path.is_file())
+        contents = {path.relative_to(scratch).as_posix(): path.read_bytes() for path in written}
+    stock.name_or_path = f"{source.folder}@{tokenizer.fingerprint}"  # data is cached under this name
+    return replace(source, tokenizer=tokenizer, tokenizer_files=contents)
+
+
+def _load_tokenizer(source: Source, given: dict[str, bytes], trusted: bool) -> PreTrainedTokenizerBase:
+    """What the `given` files lack, be it the vocabulary or a chat template, is the model's own."""
+    own = source.tokenizer.stock
+    borrowed = ("config.json", "*.py") if {"tokenizer.json", "tokenizer_config.json"} <= given.keys() else ("*",)
+    with tempfile.TemporaryDirectory() as scratch:
+        for path in _matching(source.folder, "config.json", "*.py", *_TOKENIZER):
+            if any(map(path.match, borrowed)) and not path.match("chat_template.*"):
+                shutil.copyfile(path, Path(scratch, path.name))
+        _write(given, Path(scratch))
+        try:
+            stock = transformers.AutoTokenizer.from_pretrained(scratch, trust_remote_code=trusted)
+        except Exception as error:  # the tokenizers library raises no narrower kind
+            raise UserError(f"the adapter's tokenizer can't be loaded: {' '.join(str(error).split())}") from None
+    if len(stock.get_vocab().items() & own.get_vocab().items()) < len(own) / 2:
+        raise UserError(f"the adapter's tokenizer gives most tokens other ids than that of {source.name} does")
+    stock.chat_template = stock.chat_template or own.chat_template
+    return stock
 
 
 def _matching(folder: Path, *patterns: str) -> list[Path]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from engine import files
 from engine.errors import UserError
 
 from tokenizers import Encoding
@@ -70,6 +71,12 @@ class Tokenizer:
         self.frames = {texts: self._frame(texts) for texts in (1, 2)}
         self._texts = _Prefetched()
         self._markups = _Prefetched()
+
+    @property
+    def fingerprint(self) -> str:
+        """The same for two tokenizers that give the same ids, and have the same chat template."""
+        stock = self.stock
+        return files.digest(self._for_markup.to_str(), stock.chat_template, stock.bos_token, stock.eos_token)[:16]
 
     def prefetch_texts(self, texts: Iterable[str]) -> None:
         """Tokenise in one parallel call what `text` is about to be given. This changes no result."""

@@ -3,10 +3,12 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from engine import distributed, models
+from engine.checkpoint import probe as live
 from engine.data import pictures
 from engine.errors import UserError
 from engine.models import card, export
@@ -61,7 +63,8 @@ def job(
     writer = _Writer(ours, classifier, trust_remote_code)
     shown = [Item("", (pictures.sample(),))] if ours.builder.family else []
     checked = _Probe(ours, writer.spec, for_onnx or probe.samples(*shown), trust_remote_code)
-    return export.Job(ours.source, ours.scorer.model, checked, writer.usage(), writer.finish)
+    repeat = partial(live.outputs, ours.scorer)
+    return export.Job(ours.source, ours.scorer.model, checked, writer.usage(), writer.finish, repeat)
 
 
 class _Probe(probe.RetrievalProbe):

@@ -6,7 +6,8 @@ from engine import models, zero
 from engine.batches import MicroBatch
 from engine.packing.tail import with_part
 from engine.rerank.inputs import InputBuilder
-from engine.retrieval import pooled
+from engine.retrieval import pooled, probe
+from engine.retrieval.groups import Group, Item
 from engine.retrieval.pooled import Index, Inputs, linear32
 
 import torch
@@ -23,6 +24,16 @@ class Scorer(pooled.PackedModel):
     def collate(self, batch: MicroBatch) -> Inputs:
         """The arguments of `forward`."""
         return self.inputs([sequence for piece in batch.pieces for sequence in piece.data.sequences])
+
+    def probe_inputs(self) -> list[str]:
+        """A query, and then its documents."""
+        return list(probe.LIVE_TEXTS)
+
+    def probe_arguments(self, texts: list[str]) -> Inputs:
+        """For the documents' scores."""
+        query, *documents = map(Item, texts)
+        pieces = self.builder.encode(Group(query, documents, [0.0] * len(documents)))
+        return self.collate(MicroBatch(pieces, frozenset(), [0] * len(pieces)))
 
 
 def relevance(logits: Tensor) -> Tensor:

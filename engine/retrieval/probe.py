@@ -19,6 +19,7 @@ from transformers import PreTrainedModel
 
 QUERIES = ("how do bees make honey", "what is the capital of France?")
 DOCUMENTS = ("Bees turn nectar into honey.", "Paris is the capital of France", "def add(a, b):\n    return a + b")
+LIVE_TEXTS = ("red fish", "a small red fish", "the sun")  # a query and its documents, for the model that is training
 _LONG_DOCUMENTS = (
     "A worker bee visits hundreds of flowers a day, and fans the nectar in the comb until it thickens. " * 12,
     "Lyon lies where two rivers meet, and is known for its silk, its cooking and its Roman theatres. " * 6,

@@ -12,7 +12,7 @@ from engine.models import adapters, card
 from engine.models import export as merging
 from engine.rerank import export as rerank_export
 from engine.retrieval import probe
-from engine.serving import exported, llama_cpp, onnx, tei, vllm
+from engine.serving import adapter, exported, llama_cpp, onnx, tei, vllm
 from engine.serving.exported import CannotServe
 from engine.serving.tasks import task_of
 from engine.sft import export as chat_export
@@ -55,6 +55,7 @@ def export(
     classifier: bool = False,
     with_onnx: bool = False,
     data: Sequence[str] = (),
+    adapter_only: bool = False,
     **settings: Any,
 ) -> None:
     """Write the export to `out`, whole or not at all. `data` has candidates to check the ONNX graphs on.
@@ -64,6 +65,12 @@ def export(
     files.check_replaceable(out, folder=True)  # before anything that takes a while
     trust_remote_code = bool(settings.get("trust_remote_code"))
     task = task_of(checkpoint, trust_remote_code, bool(settings.get("allow_pickle")))
+    allow_mismatch = bool(settings.get("allow_mismatch"))
+    if adapter_only:
+        if classifier or with_onnx or data or precision != "fp32":
+            raise UserError("--adapter keeps the weights as they are: leave out --precision, --classifier and --onnx")
+        adapter.export(checkpoint, out, _JOBS.get(task), allow_mismatch, settings)
+        return
     if classifier and task == "embed":
         raise UserError(f"--classifier is for a yes/no scorer, and {checkpoint} is an embedder")
     if classifier:  # anyone's model may be a yes/no scorer
@@ -92,4 +99,5 @@ def export(
         onnx.require_libraries()
         settings["for_onnx"] = probe.candidates(data)
     additions = [add_graphs, add_servers] if with_onnx else [add_servers]
-    merging.export(functools.partial(_JOBS[task], checkpoint, **settings), checkpoint, out, precision, additions)
+    make_job = functools.partial(_JOBS[task], checkpoint, **settings)
+    merging.export(make_job, checkpoint, out, precision, additions, allow_mismatch)

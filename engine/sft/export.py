@@ -1,12 +1,12 @@
 """A chat model's part of `zeroloop export`: its templates, and the tokens at which it stops."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
 from engine import distributed, models
 from engine.errors import UserError
 from engine.models import export
+from engine.models.source import copy_templates
 from engine.models.text import Tokenizer
 from engine.sft.format import ChatFormat
 from engine.sft.options import Chat
@@ -15,7 +15,6 @@ from engine.sft.stopping import stop_at_every_end
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
-from transformers.utils import CHAT_TEMPLATE_DIR, CHAT_TEMPLATE_FILE
 
 _TEXT = "The sum of two and three is five, and a week has seven days."
 _USAGE = "Load it with `AutoModelForCausalLM.from_pretrained`, and prompt it through `tokenizer.apply_chat_template`."
@@ -48,12 +47,13 @@ def job(checkpoint: str | Path, **settings: Any) -> export.Job:
     model = saved.load(lambda source: models.load(source, saved.cfg, AutoModelForCausalLM), for_export=True)
 
     def finish(merged: PreTrainedModel, folder: Path) -> PreTrainedModel:
-        if (saved.folder / CHAT_TEMPLATE_FILE).exists():
-            shutil.copyfile(saved.folder / CHAT_TEMPLATE_FILE, folder / CHAT_TEMPLATE_FILE)
-        if (saved.folder / CHAT_TEMPLATE_DIR).exists():
-            shutil.copytree(saved.folder / CHAT_TEMPLATE_DIR, folder / CHAT_TEMPLATE_DIR)
+        copy_templates(saved.folder, folder)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=saved.cfg.trust_remote_code)
         stop_at_every_end(merged, ChatFormat(Tokenizer(tokenizer), Chat()))  # under the templates that were trained
         return merged
 
-    return export.Job(saved.source, model, _Probe(saved, model), _USAGE, finish)
+    def token_losses(ids: list[int]) -> Tensor:
+        logits = model(input_ids=torch.tensor([ids[:-1]])).logits[0].float()
+        return nn.functional.cross_entropy(logits, torch.tensor(ids[1:]), reduction="none")
+
+    return export.Job(saved.source, model, _Probe(saved, model), _USAGE, finish, token_losses)

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple, cast
 
 from engine import models
 from engine.errors import UserError
-from engine.packing import Packer
+from engine.packing import Packer, Tokens
 from engine.sft.loss import OutputHead, token_losses
 
 import deepspeed
+import numpy as np
 import peft
 import torch
 from peft.tuners.trainable_tokens import TrainableTokensLayer
@@ -17,6 +18,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from transformers.utils import ModelOutput
+
+_PROBE_TOKENS = 12
 
 
 def _sees_later_tokens(model: PreTrainedModel) -> bool:
@@ -115,6 +118,7 @@ class TokenLosses(nn.Module):
     def __init__(self, model: peft.PeftModel | PreTrainedModel, packer: Packer) -> None:
         super().__init__()
         self.model = model
+        self._packer = packer
         base = models.base(model)
         _require_causal_lm(base)
         if type(self._linear()) is not nn.Linear:
@@ -150,6 +154,17 @@ class TokenLosses(nn.Module):
             rows = layer.trainable_tokens_delta[layer.active_adapters[0]]
             head = head._replace(token_ids=self._token_ids, token_rows=rows)
         return token_losses(hidden[read], targets, head)
+
+    def probe_inputs(self) -> list[int]:
+        """Token ids from the common part of the vocabulary, and then a few whose rows train."""
+        size = self._packer.config.vocab_size
+        drawn = np.random.default_rng(0).integers(size // 8, size // 2, _PROBE_TOKENS).tolist()
+        return [*drawn[1:], *self.trained_tokens[:4], drawn[0]]
+
+    def probe_arguments(self, ids: list[int]) -> dict[str, Any]:
+        """For the loss of each token after the first."""
+        tokens, read = self._packer.collate([Tokens(np.array(ids[:-1]), np.arange(len(ids) - 1))])
+        return {"tokens": tokens, "read": read, "targets": self._packer.tensor(ids[1:])}
 
     @property
     def trains_head(self) -> bool:

@@ -28,6 +28,7 @@ class Chat(Settings):
     )
     parse_special_tokens: bool = flag(False, "Read <|im_start|> and its kin in the data as tokens, and not as text.")
     train_turn_ends: bool = flag(True, "Train the rows of an end-of-turn token that is new to the model.")
+    train_new_tokens: bool = flag(True, "Train the rows of taught tokens, such as <think>, that the model never has.")
 
 
 ChatT = TypeVar("ChatT", bound=Chat)

@@ -127,6 +127,9 @@ class RewardTask(ChatTask[ConfigT]):
             row, place, ids = self.read(at, 0)
             log.say(f"\n{place}:\n{self.chat.tokenizer.stock.decode(ids)}\n\nwhose answer is:\n{row['answer']}")
 
+    def _taught_rows(self, example: Any) -> list[Any]:
+        return []
+
     def _prompt_ids(self, row: Any) -> list[int]:
         return row[1]
 

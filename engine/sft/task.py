@@ -1,5 +1,6 @@
 """A chat model's data, template and encoder, set up for a run."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -7,19 +8,22 @@ from engine import log, models, zero
 from engine.config import NOT_NEGATIVE, Lora, Options, flag, resolve, run_path
 from engine.data.index import Rows
 from engine.distributed import World
-from engine.models import generation
+from engine.models import generation, vocabulary
 from engine.models.task import SHOWN, Check, Task
+from engine.models.text import any_of
 from engine.packing import Packer
 from engine.sft import evaluation, prefixes, questions, reading, stopping
 from engine.sft.encoder import Encoder, Weigh
 from engine.sft.format import ChatFormat, inherited_templates
 from engine.sft.model import TokenLosses
 from engine.sft.options import Chat, as_begun
+from engine.sft.rows import Row
 
 from deepspeed import DeepSpeedEngine
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 _SHOWN_TOKENS = 128  # of an answer for --show-answers
+_SEARCHED_ROWS = 2000  # for tokens that the model never trained
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,8 +59,38 @@ class ChatTask(Task[ConfigT]):
         """The model, set to stop where the template ends a turn, and the tokens whose rows should train."""
         base = models.load(self.source, self.cfg, AutoModelForCausalLM)
         self._new_ends = stopping.stop_at(base, self.chat, stopping.turn_ends(self.chat, self.train))
-        trains_ends = self.cfg.train_turn_ends and not self.cfg.hot_modules
-        return base, self._new_ends if trains_ends else []
+        if self.source.trained_tokens is not None:  # an adapter keeps its shape, whatever the data is now
+            return base, list(self.source.trained_tokens)
+        if self.cfg.hot_modules:
+            return base, []
+        ends = self._new_ends if self.cfg.train_turn_ends else []
+        return base, ends + (self._new_tokens(base) if self.cfg.train_new_tokens and not self.cfg.full else [])
+
+    def _new_tokens(self, base: PreTrainedModel) -> list[int]:
+        """Collective. The tokens that the data teaches and whose rows the model never trained, but for new ends."""
+        added = self.chat.tokenizer.stock.get_added_vocab()
+        untrained = set(vocabulary.untrained(base, sorted(added.values())))
+        untrained -= {*self._new_ends, *self.source.added_tokens}
+        candidates = [token for token, number in added.items() if number in untrained]
+        taught = self.world.on_main(lambda: self._taught_among(candidates))
+        if taught:
+            log.say(f"the model has never trained {' or '.join(taught)}, so the adapter trains those rows too")
+        return [added[token] for token in taught]
+
+    def _taught_among(self, tokens: list[str]) -> list[str]:
+        if not tokens:
+            return []
+        pattern = any_of(tokens)
+        found: set[str] = set()
+        for at in range(0, len(self.train), -(-len(self.train) // _SEARCHED_ROWS)):
+            for row in self._taught_rows(self.train[at]):
+                for text, spans in self.chat.transcripts(row):
+                    found.update(token for span in spans for token in pattern.findall(text, span.start, span.end))
+        return sorted(found)
+
+    def _taught_rows(self, example: Any) -> Iterable[Row]:
+        """The conversations or texts of a training example that hold targets."""
+        return [example]
 
     def ready(self, model: PreTrainedModel) -> TokenLosses:
         """`models.ready` for the module that gives each target's loss, around the model with its adapter."""

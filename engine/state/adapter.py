@@ -84,7 +84,9 @@ def adapter_parameters(model: PeftModel) -> dict[str, Tensor]:
     adapters = model.active_adapter, [(name, id(config)) for name, config in model.peft_config.items()]
     if model not in _LOCATIONS or _LOCATIONS[model].adapters != adapters:
         _LOCATIONS[model] = _CachedLocations(adapters, _find_locations(model))
-    return {key: getattr(location.owner, location.attribute) for key, location in _LOCATIONS[model].locations.items()}
+    own = {key: getattr(location.owner, location.attribute) for key, location in _LOCATIONS[model].locations.items()}
+    # An adapter that came with weights of its base model, such as an embedding, needs them wherever it goes.
+    return own | {name: model.get_parameter(name) for name in vars(model).get("stored_base_weights", ())}
 
 
 def prompt_encoder(model: PeftModel) -> nn.Module | None:

@@ -33,6 +33,7 @@ class Contents:
     frozen: dict[str, Tensor]  # the live tensors behind `frozen/NAME`
     configs: list[PeftConfig | PreTrainedConfig | GenerationConfig]
     prompt_encoder: nn.Module | None
+    tokenizer_files: dict[str, bytes]  # by name, where the tokenizer is not the base model's
 
 
 def own_buffers(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
@@ -83,4 +84,4 @@ def contents_of(module: nn.Module, trained: dict[int, str]) -> Contents:
         if id(parameter) in trained and id(parameter) not in are_shipped
     }
     encoder = adapter.prompt_encoder(model) if is_adapter else None
-    return Contents(is_adapter, shipped, beside, frozen, configs, encoder)
+    return Contents(is_adapter, shipped, beside, frozen, configs, encoder, getattr(model, "tokenizer_files", {}))
