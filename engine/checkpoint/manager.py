@@ -23,6 +23,7 @@ from engine.state import Snapshot, copies
 from deepspeed import DeepSpeedEngine
 
 T = TypeVar("T")
+_GIVE_WEIGHTS_MEANING = ("use_rslora", "alpha_pattern", "init_lora_weights")  # of LoRA's fields, and change no shape
 
 
 class Checkpoints:
@@ -164,6 +165,8 @@ class Checkpoints:
         began = time.monotonic()
         start = self.newest or self.settings.get("resume_from")
         if start:
+            configs = copies.contents(engine).configs
+            self.world.on_main(lambda: _refuse_edited_adapter(configs, Path(start)))
             tensors.load(engine, start)
         elif self.settings.get("init_from"):  # the recipe has loaded the adapter itself
             unused = tensors.load_beside(engine, Path(self.settings["init_from"]))
@@ -396,6 +399,16 @@ class Checkpoints:
             is_orderly = error is None or isinstance(error, Stopped | BadStep)
             if is_orderly and self._engine is not None and not self._is_finished:
                 self.save_now()
+
+
+def _refuse_edited_adapter(configs: Sequence[object], start: Path) -> None:
+    if not configs or not (start / "adapter_config.json").is_file():
+        return
+    store.verify(start, "adapter_config.json")
+    stored = json.loads((start / "adapter_config.json").read_bytes())
+    for name in _GIVE_WEIGHTS_MEANING:
+        if name in stored and getattr(configs[0], name, stored[name]) != stored[name]:
+            raise UserError(f"{start} was trained with {name}={stored[name]}: give the recipe's LoraConfig that too")
 
 
 def _say_what_is_not_shipped(engine: DeepSpeedEngine) -> None:

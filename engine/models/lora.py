@@ -107,6 +107,9 @@ def _wrap(model: PreTrainedModel, config: peft.PeftConfig, cfg: LoadConfig, is_n
 @contextmanager
 def disabled(model: peft.PeftModel) -> Iterator[None]:
     """Within the block the model is its base. Afterwards the same parameters train as before."""
+    start = lora_fields.start(model.active_peft_config)
+    if start in ("pissa", "olora"):
+        raise UserError(f"init_lora_weights={start!r} moves part of the base into the adapter, so it can't be disabled")
     trains = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     try:
         with model.disable_adapter():

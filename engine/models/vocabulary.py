@@ -58,9 +58,9 @@ def _unpartition(model: PreTrainedModel) -> None:
 def untrained(model: PreTrainedModel, tokens: Sequence[int]) -> list[int]:
     """Collective. Those of `tokens` whose row, in the embedding or the head, shows no sign of training."""
     found: set[int] = set()
-    for layer in layers(model).values():
-        with zero.whole([layer.weight]):
-            found.update(_untrained_rows(layer.weight, [token for token in tokens if token < len(layer.weight)]))
+    for matrix in dict.fromkeys(layer.get_parameter("weight") for layer in layers(model).values()):
+        with zero.whole([matrix]):
+            found.update(_untrained_rows(matrix, [token for token in tokens if token < len(matrix)]))
     return sorted(found)
 
 

@@ -10,10 +10,15 @@ from engine.sft.model import TokenLosses
 from transformers import PreTrainedModel
 
 
+def known_ends(model: PreTrainedModel) -> list[int]:
+    """The tokens at which `generate` stops."""
+    known = model.generation_config.eos_token_id
+    return [known] if isinstance(known, int) else list(known or ())
+
+
 def stop_at(model: PreTrainedModel, chat: ChatFormat, ends: Sequence[str]) -> list[int]:
     """Have `generate` stop at these tokens too. Gives the ids of those at which the model did not stop before."""
-    known = model.generation_config.eos_token_id
-    known = [known] if isinstance(known, int) else list(known or ())
+    known = known_ends(model)
     new = [token for token in chat.tokenizer.stock.convert_tokens_to_ids(list(ends)) if token not in known]
     if new:
         model.generation_config.eos_token_id = known + new

@@ -67,10 +67,11 @@ class ChatTask(Task[ConfigT]):
         return base, ends + (self._new_tokens(base) if self.cfg.train_new_tokens and not self.cfg.full else [])
 
     def _new_tokens(self, base: PreTrainedModel) -> list[int]:
-        """Collective. The tokens that the data teaches and whose rows the model never trained, but for new ends."""
+        """Collective. The tokens that the data teaches and whose rows the model never trained."""
         added = self.chat.tokenizer.stock.get_added_vocab()
         untrained = set(vocabulary.untrained(base, sorted(added.values())))
-        untrained -= {*self._new_ends, *self.source.added_tokens}
+        # Where the model stops is for --train-turn-ends. It may have learnt that with a row that has hardly moved.
+        untrained -= {*stopping.known_ends(base), *self.source.added_tokens}
         candidates = [token for token, number in added.items() if number in untrained]
         taught = self.world.on_main(lambda: self._taught_among(candidates))
         if taught:

@@ -185,6 +185,7 @@ def test_taught_tokens_that_the_base_never_trained_get_rows_of_their_own(tmp_pat
     tokenizer.add_tokens([*found.tokens, "<never_taught>"])
     for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
         layer.weight.data[first:] = layer.weight.data[first].clone()
+        layer.weight.data[tokenizer.eos_token_id] = layer.weight.data[first]  # as in SmolLM2-Instruct, which does stop
     model.save_pretrained(found.base)
     tokenizer.save_pretrained(found.base)
 

@@ -158,6 +158,14 @@ def test_a_resume_keeps_the_stored_config_and_says_so(model, tmp_path):
     assert "use_rslora=True is not applied" in resumed.output and "not applied" not in unbroken.output
     rig.assert_same_run(resumed.out, unbroken.out)
     assert (resumed.out / "last/probe.json").read_text() == (unbroken.out / "last/probe.json").read_text()
+    onward = run | {"out": tmp_path / "onward", "recipe": edited, "resume_from": unbroken.out / "last"}
+    assert "was trained with use_rslora=False" in rig.launch(2, onward, ok=False)[0].error
+
+
+def test_the_residual_under_pissa_does_not_pass_for_the_base(model):
+    adapted = lora.attach(*base(model("llama")), config=peft.LoraConfig(init_lora_weights="pissa"))
+    with pytest.raises(UserError, match="can't be disabled"), lora.disabled(adapted):
+        pass
 
 
 @pytest.mark.parametrize(
