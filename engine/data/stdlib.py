@@ -126,7 +126,8 @@ def apples(split: str, rng: random.Random) -> Iterator[Row]:
         counts = rng.sample(range(11, 100), 2)
         asked = rng.randrange(2)
         facts = f"{first} has {counts[0]} apples and {second} has {counts[1]}."
-        yield {"question": f"{facts} How many does {(first, second)[asked]} have?", "answer": counts[asked]}
+        question = f"{facts} How many does {(first, second)[asked]} have? Reply with only the number."
+        yield {"question": question, "answer": counts[asked]}
 
 
 # Each set's rows, and the most that it keeps of each split.
