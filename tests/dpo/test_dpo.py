@@ -142,38 +142,18 @@ def stopped_in_the_pass():
     return counting(stop_after=1)
 
 
-def run(options):
-    return rig.scenario(**options)
-
-
-@contextlib.contextmanager
-def killed_after_step_3():
-    def kill(checkpoints):
-        checkpoints.wait()
-        os._exit(0)
-
-    with rig.after_step(3, kill):
-        yield
-
-
 @pytest.mark.slow
 def test_a_resume_is_exact_and_computes_no_reference_twice(model, adapter, tmp_path):
     start = shutil.copytree(adapter("llama"), tmp_path / "sft")
     train = tiny.write(tmp_path / "train", conversations(16))
-    common = STEADY | {
-        "recipe": "lora_dpo",
-        "model": model("llama"),
-        "init_from": start,
-        "zero": 3,
-        "patches": counting,
-    }
+    common = STEADY | {"recipe": "lora_dpo", "model": model("llama"), "init_from": start, "zero": 3}
     common |= {"train": train, "dev": tiny.write(tmp_path / "dev", conversations(3, 5))}
     common |= {"batch_size": 8, "epochs": 3, "micro_tokens": 16, "save_every": 2, "out": tmp_path / "run"}
     unbroken, *jobs = rig.launch(
         2,
-        common | {"out": tmp_path / "unbroken"},
+        common | {"patches": counting, "out": tmp_path / "unbroken"},
         common | {"patches": stopped_in_the_pass},
-        common | {"stop_at": 1},
+        common | {"patches": counting, "stop_at": 1},
         ok=False,
     )
     assert "with step 0 saved" in jobs[0].error and 0 < len(jobs[0].seen) < 16
@@ -181,8 +161,8 @@ def test_a_resume_is_exact_and_computes_no_reference_twice(model, adapter, tmp_p
     assert jobs[0].seen + jobs[1].seen == unbroken.seen
 
     shutil.rmtree(start)
-    assert rig.on_ranks(2, run, common | {"patches": killed_after_step_3}) == [None, None]
-    (resumed,) = rig.launch(2, common)
+    rig.kill_after_step(3, common, log=tmp_path / "log")
+    (resumed,) = rig.launch(2, common | {"patches": counting})
     assert "resuming at step 2" in resumed.output and resumed.seen == []
     rig.assert_same_run(resumed.out, unbroken.out)
 

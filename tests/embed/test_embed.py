@@ -2,10 +2,8 @@
 
 import json
 import random
-import signal
 from types import SimpleNamespace
 
-from benchmarks.ranks import Job
 from engine import batches, distributed
 from engine.checkpoint import store
 from engine.embed import Embedder, data, evaluation, export, layout, retrieval, training
@@ -25,8 +23,6 @@ import transformers
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import losses, modules
 from sentence_transformers.sentence_transformer.evaluation import InformationRetrievalEvaluator
-
-from tests.recipes.test_edits import _killed
 
 ALONE = distributed.alone("cpu")
 TEXTS = ["cat", "The Red dog runs", " a big tree\nsees the moon ", "ΟΔΟΣ é", " ".join(tiny.WORDS * 20)]
@@ -412,8 +408,7 @@ def test_a_killed_run_resumes_and_its_export_gives_the_evaluated_vectors(model, 
     options |= {"batch_size": 5, "max_steps": 6, "save_every": 2, "micro_tokens": 30, "lr": 0.02, "dropout": 0.1}
     options |= {"query_prompt": "find: ", "matryoshka": 6}
     broken = options | {"out": tmp_path / "broken"}
-    codes, _ = Job(_killed, broken, ranks=2, log=tmp_path / "log").finish(200)
-    assert -signal.SIGKILL in codes, (tmp_path / "log").read_text()[-3000:]
+    rig.kill_after_step(3, broken, log=tmp_path / "log")
     own_loss = edits.edited(tmp_path, "lora_embed", "embedders.md", "Another loss")
     whole, resumed, full, edited, dry = rig.launch(
         2,

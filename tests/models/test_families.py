@@ -6,7 +6,7 @@ import traceback
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from engine import cli, distributed, files, log, models, state, zero
+from engine import cli, distributed, files, models, state, zero
 from engine.config.ds_config import deepspeed_config
 from engine.errors import UserError
 from engine.models import lora
@@ -48,7 +48,7 @@ def _each(many):
     """One family's traceback is its own result, and no reason to lose the others'."""
     outcomes = []
     for case in many:
-        log.warn_once.cache_clear()
+        rig.forget_the_last_launch()
         try:
             outcomes.append(rig.scenario(**case))
         except Exception:

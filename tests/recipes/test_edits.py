@@ -1,12 +1,9 @@
 """The manual's edits of a recipe, on 2 ranks at ZeRO-3: each is killed, resumed, and held to plain PyTorch."""
 
 import contextlib
-import os
-import signal
 from collections import Counter
 from unittest.mock import patch
 
-from benchmarks.ranks import Job
 from engine import checkpoint, cli
 from engine.errors import UserError
 from engine.rerank.inputs import InputBuilder
@@ -43,22 +40,11 @@ def with_optimizer(folder, name):
     return path
 
 
-def _kill(checkpoints):
-    checkpoints.wait()
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def _killed(options):
-    with rig.after_step(3, _kill):
-        rig.call(**options)
-
-
 def unbroken_and_resumed(folder, *many):
     """The outcome of each without a break. Each is also killed after step 3, and must resume to the same."""
     broken = [options | {"out": folder / f"broken-{at}"} for at, options in enumerate(many)]
     for options in broken:
-        codes, _ = Job(_killed, options, ranks=2, log=folder / "log").finish(200)
-        assert -signal.SIGKILL in codes, (folder / "log").read_text()[-3000:]
+        rig.kill_after_step(3, options, log=folder / "log")
     whole = [options | {"out": folder / f"whole-{at}"} for at, options in enumerate(many)]
     outcomes = rig.launch(2, *whole, *broken)
     for unbroken, resumed in zip(outcomes[: len(many)], outcomes[len(many) :], strict=True):
@@ -226,17 +212,14 @@ def test_what_would_lose_or_falsify_a_run_is_refused(base, rows, tmp_path):
 
 def test_a_resume_under_an_edited_recipe_shows_the_difference_and_goes_on(base, tmp_path):
     out = tmp_path / "run"
-    edited = _with_a_line(
-        tmp_path, "edited", "                    engine.backward(", "                    summed = summed * 40\n"
-    )
+    line = "            summed = summed * 40\n"
+    edited = _with_a_line(tmp_path, "edited", "            engine.backward(", line)
     _, changed, same = rig.launch(
         1,
         base | {"out": out, "stop_at": 1},
         *(base | {"out": out, "recipe": edited, "stop_at": at} for at in (2, None)),
     )
-    assert (
-        "the recipe has changed" in changed.output and "\n+                    summed = summed * 40" in changed.output
-    )
+    assert "the recipe has changed" in changed.output and f"\n+{line}" in changed.output
     assert "the recipe has changed" not in same.output and rig.history(out)[-1]["step"] == 4
     assert (out / "recipe-0.py").read_text() == (rig.ROOT / "recipes/lora_rerank.py").read_text()
     assert (out / "recipe-1.py").read_text() == edited.read_text() and len(list(out.glob("*.py"))) == 2

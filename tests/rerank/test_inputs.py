@@ -78,12 +78,17 @@ def test_a_pair_scores_the_same_alone_and_in_any_batch(model, kind, fast):
 def test_no_padding_no_repeated_prefix_and_no_unread_logit(model):
     reranker, seen = Reranker(model("qwen3"), template=tiny.TEMPLATE), {}
     base = reranker.scorer.base
+
+    def counted(name, forward, hidden):  # not a hook, which would be shown every position
+        seen[name] = hidden.shape[:2].numel()
+        return forward(hidden)
+
     for name, module in (
         ("first", base.model.layers[0].mlp.up_proj),
         ("last", base.model.layers[-1].mlp.up_proj),
         ("head", base.lm_head),
     ):
-        module.register_forward_hook(lambda _, args, out, name=name: seen.update({name: out.shape[:2].numel()}))
+        module.forward = functools.partial(counted, name, module.forward)
     documents = ["dog", "bird sees", "fish eats a tree"]
     reranker.score("a cat", documents)
     shared = len(ids(reranker, "a cat", "dog")) - 3

@@ -269,11 +269,12 @@ def test_pictures_beyond_the_room_for_reading_ahead_are_read_when_needed(model, 
 def test_our_part_of_a_step_reads_no_value_back_from_the_device(model, folder):
     """A tensor on the meta device has no values, so whatever would wait for a GPU raises."""
     reranker = Reranker(model("llava"))
-    with patch.object(reranker.scorer, "_look", wraps=reranker.scorer._look) as look:
+    scorer = reranker.scorer
+    with patch.object(scorer, "_image_inputs", wraps=scorer._image_inputs) as made:
         reranker.score("a", [{"image": str(folder / f"{at}.png")} for at in range(3)])
-    ids, shown, starts = look.call_args.args
-    sight = reranker.scorer.to("meta")._look(ids.to("meta"), [each.to("meta") for each in shown], starts.to("meta"))
-    assert sight.embeddings.shape == (*ids.shape, 16)
+    ids, shown, starts = made.call_args.args
+    images = scorer.to("meta")._image_inputs(ids.to("meta"), [each.to("meta") for each in shown], starts.to("meta"))
+    assert images.embeddings.shape == (*ids.shape, 16)
 
 
 def test_picture_tokens_are_resized_or_refused_never_cut(model, folder):

@@ -256,7 +256,7 @@ def edited_recipe(place, line):
     """A user's copy, with a flag of its own and one more line after each step."""
     text = (rig.ROOT / "recipes/lora_rerank.py").read_text()
     for anchor, edited in (
-        ("path=True)\n", "path=True)\n    mine: int = 0\n"),
+        ("    lora_rank: int = 16\n", "    lora_rank: int = 16\n    mine: int = 0\n"),
         (
             "            evaluate_and_save(step.number)\n",
             f"            {line}\n            evaluate_and_save(step.number)\n",

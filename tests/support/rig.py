@@ -128,7 +128,7 @@ def scenario(stop_at=None, patches=contextlib.nullcontext, **options):
     return outcome
 
 
-def _forget_the_last_launch():
+def forget_the_last_launch():
     """Reset what the engine does once a process, so that each launch behaves as a new job does."""
     log.say_once.cache_clear()
     log.warn_once.cache_clear()
@@ -150,7 +150,7 @@ def _serve(pipes):
             function, args = pipe.recv()
         except EOFError:  # pytest was killed
             os._exit(0)
-        _forget_the_last_launch()
+        forget_the_last_launch()
         with warnings.catch_warnings(record=True) as caught:
             for category in (DeprecationWarning, FutureWarning):
                 warnings.simplefilter("default", category)
@@ -231,6 +231,21 @@ def launch(ranks, *many, ok=True):
     for options, outcome in zip(many, outcomes, strict=True):
         assert not (ok and outcome.error and not options.get("stop_at")), (outcome.error, options)
     return outcomes
+
+
+def _killed(number, options):
+    def kill(checkpoints):
+        checkpoints.wait()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    with after_step(number, kill):
+        call(**options)
+
+
+def kill_after_step(number, options, log):
+    """Run a recipe on two new ranks, and kill them once that step is logged and earlier saves are written."""
+    codes, _ = Job(_killed, number, options, ranks=2, log=log).finish(200)
+    assert -signal.SIGKILL in codes, log.read_text()[-3000:]
 
 
 def end_warm_ranks():
