@@ -122,10 +122,14 @@ def _ours(kind: str, settings: dict[str, Any], flags: dict[str, Any]) -> Step:
 def step_times(name: str) -> list[dict[str, Any]]:
     """Each contender's median step and update."""
     torch.set_num_threads(1)
-    contenders = {"stock loop": _stock(*SHAPES[name])} | {way: _ours(*SHAPES[name], OURS[way]) for way in OURS}
+    # ZeRO-3 replaces torch's `linear` with a slower one for the whole process, so each contender keeps the one it had.
+    contenders = {"stock loop": (_stock(*SHAPES[name]), nn.functional.linear)}
+    for way, flags in OURS.items():
+        contenders[way] = _ours(*SHAPES[name], flags), nn.functional.linear
     laps: dict[str, list[tuple[float, float]]] = {way: [] for way in contenders}
     for _ in range(ROUNDS):
-        for way, step in contenders.items():
+        for way, (step, linear) in contenders.items():
+            nn.functional.linear = linear
             step()  # the others have emptied the caches
             began = time.perf_counter()
             update = step()

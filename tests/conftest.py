@@ -3,6 +3,8 @@ import gc
 import os
 from pathlib import Path
 
+if not os.environ.get("ZEROLOOP_TEST_GPU"):  # the tests launch more ranks than a host may have GPUs, and expect fp32
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["TORCHDYNAMO_DISABLE"] = "1"  # DeepSpeed's Muon would compile its kernels
 os.environ["USE_HUB_KERNELS"] = "NO"  # on CUDA, the stock models would download code and run it
 gc.disable()  # until the tests are collected: importing makes millions of objects and little garbage

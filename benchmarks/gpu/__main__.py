@@ -7,6 +7,7 @@ import functools
 import importlib.metadata
 import json
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -29,6 +30,7 @@ import tyro
 LIMIT_SECONDS = 400 if CUDA else 1200  # of one process
 BYTES_A_CHECK = 10e9
 STAGES = ["--zero 0", "--zero 1", "--zero 2", "--zero 3"]
+FELL_BACK = re.compile("layers run eagerly|kernel does not suit|so they are padded")
 OFFLOADED = ["--zero 2 --offload", "--zero 3 --offload"]
 
 Check = Callable[[], list[Row]]
@@ -56,6 +58,7 @@ def apart(function: Callable[..., list[Row] | None], work: Work, *args: object, 
         text = output.read().strip() or "no output"
     if codes == [code]:
         rows = results[0] or []
+        rows += [Row("fast path", case, False, line) for line in text.splitlines() if FELL_BACK.search(line)]
     else:
         print(text[-3000:])
         ending = f"exit code {codes[0]}" if codes else "timed out"
@@ -92,6 +95,8 @@ def correctness(encoder: Work, scorer: Work, chat: Work) -> list[Check]:
         add(checks.gradients, chat, precision, ["--zero 1", "--zero 3 --grad-checkpoint"])
     for work in (encoder, scorer, chat) if CUDA else (scorer,):
         add(checks.gradients, work, "bf16", ["--compile", "--compile --zero 3 --grad-checkpoint"][: 2 if CUDA else 1])
+    for path in ("--no-compile", "--compile") if CUDA else ("--no-compile",):
+        add(checks.dropout, encoder, path)
     add(checks.out_of_memory, scorer)
     for kind in ("nf4", "int8"):
         add(checks.quantised, chat, kind)

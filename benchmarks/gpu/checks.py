@@ -92,6 +92,24 @@ def gradients(work: Work, precision: str, layouts: list[str]) -> list[Row]:
     return report
 
 
+def dropout(work: Work, path: str) -> list[Row]:
+    """A group that is split over calls is scored twice, and its gradient is right only if both draw the same."""
+    scores: dict[bool, list[Tensor]] = {False: [], True: []}  # by whether the pass has a graph
+
+    def note(module: nn.Module, _: object, output: Tensor) -> None:
+        if isinstance(module, deepspeed.DeepSpeedEngine) and module.training:
+            scores[torch.is_grad_enabled()].append(output.detach().float().cpu())
+
+    flags = ("--loss", "softmax", "--dropout", 0.3, "--micro-tokens", SMALL_CALL // 4, "--max-steps", 2, "--lr", 1e-12)
+    with nn.modules.module.register_module_forward_hook(note):
+        Run(work, work.rows(1), *flags, path).train()
+    first, second = (torch.cat(scores[has_graph]) for has_graph in (False, True))
+    gap = float((first - second).abs().max())
+    between_steps = float(torch.sub(*first.chunk(2)).abs().max())  # the same weights and pairs, under other draws
+    found = f"the passes differ by {gap:.1e}, and two steps by {between_steps:.1e}"
+    return [Row("dropout", f"{work.name}, {path}", gap < between_steps / 4, found)]
+
+
 def quantised(work: Work, kind: str) -> list[Row]:
     """QLoRA against stock PEFT on the same quantised base. Both are held to the base that is not quantised."""
     case = f"{work.name}, --quantize {kind}"

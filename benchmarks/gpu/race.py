@@ -80,7 +80,8 @@ def race(work: Work, timed_steps: int, budgets: list[int]) -> list[Row]:
 
     _start_afresh()
     ticks: list[float] = []
-    run = Run(work, rows, "--batch-size", work.batch_size, "--lr", LR, "--init-from", work.adapter)
+    flags = ["--compile"] if CUDA else []  # as a longer run would by default
+    run = Run(work, rows, "--batch-size", work.batch_size, "--lr", LR, "--init-from", work.adapter, *flags)
     run.train(lambda: ticks.append(_clock()))
     a_step = len(ticks) // len(steps)  # DeepSpeed steps the optimizer once for each group of parameters
     ours = Lap(ticks[-1] - ticks[WARM_UP * a_step - 1], run.losses()[0], peak_bytes())

@@ -172,6 +172,8 @@ def _add_entries(config: dict[str, Any], entries: dict[str, Any], path: str) -> 
 def deepspeed_config(cfg: Options, model: nn.Module | None = None) -> dict[str, Any]:
     """The config for resolved options. With the model, buckets are sized to the weights that train."""
     sharding = _sharding(cfg.zero, cfg.offload, model)
+    if cfg.compile and cfg.zero in (1, 2):  # compiled kernels take the weights to stay aligned in DeepSpeed's buffer
+        sharding["parameter_alignment"] = True
     config: dict[str, Any] = {
         # The recipe decides what a step is: backward only accumulates, and every step() updates.
         "managed_gradient_accumulation": False,

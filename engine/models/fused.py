@@ -7,6 +7,7 @@ from engine.packing.layers import hook_tables
 import peft
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear  # torch's own: ZeRO-3 later puts an autograd function under that name
 
 
 class _Fused(torch.autograd.Function):
@@ -18,7 +19,7 @@ class _Fused(torch.autograd.Function):
         low = rows.mm(a.t())
         ctx.save_for_backward(rows, weight, a, b, low)
         ctx.scale = scale
-        out = nn.functional.linear(x, weight, bias)
+        out = linear(x, weight, bias)
         out.view(-1, out.shape[-1]).addmm_(low, b.t(), alpha=scale)
         return out
 

@@ -183,7 +183,7 @@ def dequantized(model: peft.PeftModel) -> peft.PeftModel:
         return model
     config = model.active_peft_config
     tensors = {name: tensor.cpu() for name, tensor in state.adapter_parameters(model).items()}
-    plain = quantize.to_host(model.unload()).dequantize()
+    plain = quantize.move(model.unload(), torch.device("cpu")).dequantize()  # in fp32 it would not fit on a GPU
     with seeded(0):  # what is drawn is overwritten
         wrapped = peft.get_peft_model(plain, config, autocast_adapter_dtype=False)
     _load_adapter(wrapped, tensors)

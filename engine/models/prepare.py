@@ -37,7 +37,7 @@ def ready(module: ModuleT, cfg: Options) -> ModuleT:
         if cfg.grad_checkpoint:
             _recompute_activations(model)
     if cfg.compile:
-        _compile(module, model)
+        _compile(module, model, cfg.micro_tokens or 0)
     if cfg.zero in (1, 2):
         _refuse_separate_experts(module)
     if cfg.zero == 3:
@@ -61,13 +61,13 @@ def _keep_hot(model: nn.Module, patterns: Sequence[str]) -> None:
         trainable[name].requires_grad_(True)
 
 
-def _compile(module: nn.Module, model: PreTrainedModel | None) -> None:
-    """A packed model is compiled now, by its start-up check. Any other is compiled at its first call."""
+def _compile(module: nn.Module, model: PreTrainedModel | None, tokens: int) -> None:
+    """A packed model is compiled now, for calls of about so many tokens, and checked. Any other at its first call."""
     packer = getattr(model, "packer", None)
     compiled = layers.compile_layers(module, only_packed=packer is not None)
     if compiled is None:
         raise UserError("--compile finds no layers of transformers' in this model: leave it out")
-    problem = packer and packer.check(model)
+    problem = packer and (packer.warm_up(model, tokens) or packer.check(model))
     if problem:
         compiled.give_up(problem)
 

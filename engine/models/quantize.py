@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
+from typing import TypeVar
 
 from engine import log
 from engine.errors import require
@@ -12,6 +13,8 @@ from engine.patterns import matches
 import torch
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 def is_quantized(model: nn.Module) -> bool:
@@ -52,11 +55,15 @@ def configure_loaded(model: PreTrainedModel) -> None:
             module.support_avx512bf16_for_cpu = False
 
 
-def to_host(model: PreTrainedModel) -> PreTrainedModel:
-    """Move a quantised model off the GPU, where its weights in fp32 would not fit."""
-    for name in quantized_layers(model):
-        model.get_submodule(name).to("cpu")  # an 8-bit layer moves its scales only when it is asked itself
-    return nn.Module.to(model, "cpu")  # transformers' own `to` refuses some quantised models
+def move(model: ModuleT, device: torch.device) -> ModuleT:
+    """`model.to(device)`, which transformers refuses for some quantised models. They load onto any GPU."""
+    for layer in model.modules():
+        if hasattr(layer, "init_8bit_state"):  # its scales are no parameters, and move only from its state
+            if layer.weight.CB is not None:
+                layer.init_8bit_state()
+            layer.to(device)
+    nn.Module.to(model, device)
+    return model
 
 
 def quantized_layers(model: nn.Module) -> list[str]:

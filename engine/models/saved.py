@@ -10,7 +10,7 @@ from engine import distributed, log
 from engine.checkpoint import store
 from engine.checkpoint.identity import mismatch
 from engine.config import choose_precision
-from engine.models import adapters, card, lora, on_disk
+from engine.models import adapters, card, lora, on_disk, quantize
 from engine.models.loading import Inference
 from engine.models.source import Source, fetch
 
@@ -53,8 +53,7 @@ class SavedModel(Generic[ConfigT]):
             model: nn.Module = load_base(source)
         if self.adapter:
             model = lora.attach_saved(model, self.cfg, self.adapter)
-        nn.Module.to(model, self.world.device)  # transformers' own `to` refuses some quantised models
-        return model.requires_grad_(False).eval()
+        return quantize.move(model, self.world.device).requires_grad_(False).eval()
 
 
 def open_checkpoint(

@@ -67,6 +67,7 @@ class Tokenizer:
 
         added = self._for_markup.get_added_tokens_decoder()
         self.special: dict[int, str] = {number: token.content for number, token in added.items() if token.special}
+        self._special_ids = frozenset(self.special)
         self.pattern = any_of(list(self.special.values()))
         self.frames = {texts: self._frame(texts) for texts in (1, 2)}
         self._texts = _Prefetched()
@@ -94,7 +95,7 @@ class Tokenizer:
         """The ids of a user's text, with nothing added."""
         encoding = self._texts.get(text) or self._for_text.encode_batch_fast([text], add_special_tokens=False)[0]
         ids = encoding.ids
-        if self.special.keys().isdisjoint(ids):
+        if self._special_ids.isdisjoint(ids):
             return ids
         return self._text_with_offsets(text)[0]
 
@@ -162,7 +163,7 @@ class Tokenizer:
 
     def _text_with_offsets(self, text: str) -> tuple[list[int], Offsets]:
         encoding = self._for_text.encode(text, add_special_tokens=False)
-        if self.special.keys().isdisjoint(encoding.ids):
+        if self._special_ids.isdisjoint(encoding.ids):
             return encoding.ids, encoding.offsets
 
         # A unigram vocabulary holds its special tokens as ordinary pieces too. Those are spelt out.

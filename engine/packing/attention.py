@@ -84,5 +84,10 @@ def packed_attention(
     return kernel.attend(query, key, value, scaling, sliding_window, dropout), None
 
 
+def _mask(*args: Any, q_length: int, allow_is_causal_skip: bool = True, **more: Any) -> Tensor | None:
+    """transformers' own. To learn whether it may skip the mask it would wait for the device at each decoded token."""
+    return sdpa_mask(*args, q_length=q_length, allow_is_causal_skip=allow_is_causal_skip and q_length > 1, **more)
+
+
 AttentionInterface.register(NAME, packed_attention)
-AttentionMaskInterface.register(NAME, sdpa_mask)
+AttentionMaskInterface.register(NAME, _mask)

@@ -91,7 +91,7 @@ class LayerForward:
         return forward(layer, *args, **kwargs)
 
     def _can_skip(self, read: object) -> bool:
-        if not self.per_token or not isinstance(read, tail.ReadPositions) or len(read.wanted) == read.layout.tokens:
+        if not self.per_token or not isinstance(read, tail.ReadPositions) or len(read.wanted) == read.row.tokens:
             return False
         return not any(_is_a_users(hook) for table in self._hooks_outside for hook in table.values())
 

@@ -1,7 +1,7 @@
 """Sequences to model inputs: one *packed* row with no padding and no repeated prefix, or else padded rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -157,8 +157,7 @@ class Packer:
         read = np.concatenate([span.key_index[sequence.read] for span, sequence in zip(spans, sequences, strict=True)])
         arrays["index"] = np.stack([np.arange(len(read)), np.zeros(len(read), np.int64)])
 
-        def layout(spans: list[Span]) -> attention.Layout:
-            return attention.Layout(spans, tokens, family.causal, self.device, self.path.varlen)
+        layout = attention.Layout(spans, tokens, family.causal, self.device, self.path.varlen)
 
         if self.mean_pooled:
             owners = np.repeat(np.arange(len(sequences)), [len(sequence.ids) for sequence in sequences])
@@ -167,10 +166,9 @@ class Packer:
         else:
             is_read = np.zeros(tokens, dtype=bool)
             is_read[read] = True
-            last = layout([Span(span.key_index, span.query_positions[is_read[span.query_index]]) for span in spans])
             inputs = self._moved(arrays | {"wanted": np.flatnonzero(is_read), "read": read})
-            inputs["tail"] = tail.ReadPositions(last, inputs.pop("wanted"), inputs.pop("read"))
-        inputs["layout"] = layout(spans)
+            inputs["tail"] = tail.ReadPositions(layout, is_read, inputs.pop("wanted"), inputs.pop("read"))
+        inputs["layout"] = layout
         first_axis, second_axis = inputs.pop("index")
         return inputs, (first_axis, second_axis)
 
@@ -209,19 +207,42 @@ class Packer:
 
     def check(self, model: PreTrainedModel) -> str | None:
         """Collective. How an installed model's packed calls differ from its ordinary ones on any rank, or None."""
+        rows = self._trial_rows()
+        problems = []
+        for layer in self._each_alone(model):
+            expected = self._padded_result(model, layer, rows)
+            try:
+                problems.append(trial.disagreement(model, self._packed_result(model, layer, rows), expected))
+            except Exception as error:  # the ordinary call has just worked, so packing is the cause
+                problems.append(trial.cause(error))
+        return self._first_of_any_rank(problems)
+
+    def warm_up(self, model: PreTrainedModel, tokens: int) -> str | None:
+        """Collective. A call as training makes it, dropout included, for which the compiler then tunes its kernels.
+
+        Returns why that failed on any rank, or None. torch reports a failure to compile the backward pass only there.
+        """
+        rows = self._trial_rows()
+        rows *= max(1, tokens // sum(len(row.ids) for row in rows))
+        problems = []
+        for layer in self._each_alone(model):
+            model.train()
+            try:
+                self._packed_result(model, layer, rows)
+            except Exception as error:
+                problems.append(trial.cause(error))
+        return self._first_of_any_rank(problems)
+
+    def _each_alone(self, model: PreTrainedModel) -> Iterator[nn.Module]:
+        """One layer of each kind, while the others do nothing."""
         assert self.family is not None
         backbone = self.family.backbone(model)
         all_layers = backbone.get_submodule(self.family.layers)
-        rows = self._trial_rows()
-        problems = []
         for layer in trial.layers_to_try(self.config, all_layers):
             with trial.alone(layer, all_layers, backbone, model):
-                expected = self._padded_result(model, layer, rows)
-                try:
-                    problems.append(trial.disagreement(model, self._packed_result(model, layer, rows), expected))
-                except Exception as error:  # the ordinary call has just worked, so packing is the cause
-                    first_line = str(error).partition("\n")[0]
-                    problems.append(f"{type(error).__name__}: {first_line}")
+                yield layer
+
+    def _first_of_any_rank(self, problems: Sequence[str | None]) -> str | None:
         return next((problem for theirs in self.world.gather(problems) for problem in theirs if problem), None)
 
     def _trial_rows(self) -> list[Tokens]:

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine.packing.attention import Layout
+from engine.packing.blocks import Span
 
+import numpy as np
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
@@ -19,9 +21,17 @@ from transformers.utils import ModelOutput
 class ReadPositions:
     """For a model whose last layer can skip the positions that nobody reads."""
 
-    layout: Layout  # in which only the wanted tokens are queries
+    row: Layout
+    is_wanted: np.ndarray  # for each token of the row
     wanted: Tensor  # the indices in the row that are read, each once
     read: Tensor  # the same, in the order and as often as the sequences read them
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        """The row with only the wanted tokens as queries."""
+        row = self.row
+        spans = [Span(span.key_index, span.query_positions[self.is_wanted[span.query_index]]) for span in row.sequences]
+        return Layout(spans, row.tokens, row.causal, row.device, row.varlen)
 
     def select(self, hidden: Tensor) -> Tensor:
         """From [1, tokens, width] to [positions, 1, width]."""

@@ -90,6 +90,12 @@ def backward(states: Tensor, leaf: Tensor) -> Result:
     return Result(states.detach().float(), gradient.float())
 
 
+def cause(error: Exception) -> str:
+    """An error in one line."""
+    first_line = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
+
+
 def disagreement(model: PreTrainedModel, found: Result, expected: Result) -> str | None:
     """How two results differ by more than rounding; None if they don't."""
     # 8-bit layers round their inputs too, in a way that depends on the whole batch.

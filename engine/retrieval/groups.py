@@ -85,7 +85,8 @@ class Sizes(NamedTuple):
 
 def _item(rows: index.Rows, stored: list[Any]) -> Item:
     text, digests, name = stored
-    return Item(text, tuple(pictures.find(rows, digest) for digest in digests), name)
+    shown = tuple(pictures.find(rows, digest) for digest in digests) if digests else ()
+    return Item(text, shown, name)
 
 
 class Groups(Sequence[Group]):

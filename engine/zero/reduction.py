@@ -12,6 +12,8 @@ from deepspeed import DeepSpeedEngine
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors
 
+_NORM_ELEMENTS = 1 << 24
+
 
 def _flat_gradient(master: Master, length: int) -> Tensor:
     """Take a group's gradients, laid out as its parameters are. Gaps and unused parameters get zeros."""
@@ -55,7 +57,16 @@ def reduce_by_buffer(engine: DeepSpeedEngine) -> None:
                 flat = flat[rank * size : (rank + 1) * size].clone()  # so that the others' parts are freed
             outer.averaged_gradients[master.group] = [flat]
 
+    stock_norm = outer.get_grad_norm_direct
+
+    def norm_by_chunks(gradients: list[Tensor], *args: object, **options: object) -> Tensor:
+        """DeepSpeed takes a norm in fp64, for which it would copy the whole buffer."""
+        (flat,) = gradients
+        norms = [torch.linalg.vector_norm(chunk, dtype=torch.float64) for chunk in flat.split(_NORM_ELEMENTS)]
+        return stock_norm([torch.stack(norms)], *args, **options)
+
     outer.reduce_gradients = reduce_gradients
+    outer.get_grad_norm_direct = norm_by_chunks
     outer._update_model_bit16_weights = lambda group: None  # the parameters stay views of their buffer
     for hook in outer._grad_acc_hooks:  # at this stage they only count
         hook.remove()

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 from engine import batches, cli, distributed, models
 from engine.config import defaults
-from engine.models import lora, quantize
+from engine.models import generation, lora, quantize
 from engine.packing import Packer, Tokens, blocks, varlen
 from engine.rerank import Reranker
 from recipes import lora_sft
@@ -120,6 +120,16 @@ def test_a_packed_model_takes_ordinary_calls_and_can_be_copied(kind):
             assert each.generate(ids[:1], max_new_tokens=8).equal(stock.generate(ids[:1], max_new_tokens=8))
 
 
+def test_decoding_reads_a_value_back_only_every_few_tokens():
+    ours = tiny.build("llama").eval()
+    installed(ours)
+    ours.generation_config.eos_token_id = None
+    with torch.profiler.profile() as profile:
+        generation.sample(ours, [[20, 21, 22], [30, 31]], 32)
+    reads = [event for event in profile.events() if event.name in ("aten::item", "aten::nonzero")]
+    assert 0 < len(reads) <= 32 / 3
+
+
 def test_a_hook_on_the_last_layer_sees_every_position():
     stock, ours = tiny.build("llama"), tiny.build("llama")
     packer, seen = installed(ours), []
@@ -144,10 +154,23 @@ def test_a_collective_waits_longer_than_the_stall_watch():
 def test_a_quantised_model_leaves_the_device_before_it_is_dequantised(model):
     cfg = lora_sft.Config(model=str(model("llama")), precision="fp32", quantize="nf4")
     adapted = lora.attach(models.load(models.fetch(cfg, CPU), cfg, T.AutoModelForCausalLM), cfg)
-    order = []
-    with patch.object(quantize, "to_host", lambda each: order.append(quantize.quantized_layers(each)) or each):
+    moved = {}
+
+    def move(each, device):
+        moved[device.type] = quantize.quantized_layers(each)
+        return each
+
+    with patch.object(quantize, "move", move):
         plain = lora.dequantized(adapted)
-    assert order[0] and not quantize.quantized_layers(plain) and isinstance(plain, peft.PeftModel)
+    assert moved["cpu"] and not quantize.quantized_layers(plain) and isinstance(plain, peft.PeftModel)
+
+
+def test_an_8_bit_layer_moves_with_its_scales_before_its_first_call(model):
+    cfg = lora_sft.Config(model=str(model("llama")), precision="fp32", quantize="int8")
+    loaded = models.load(models.fetch(cfg, CPU), cfg, T.AutoModelForCausalLM)
+    with patch.object(torch.nn.Module, "_apply", lambda module, _: module):  # 8-bit parameters can't be on meta
+        layer = quantize.move(loaded, torch.device("meta")).model.layers[0].mlp.up_proj
+    assert layer.state.CB.is_meta and layer.state.SCB.is_meta and layer.weight.CB is None
 
 
 @pytest.mark.parametrize(

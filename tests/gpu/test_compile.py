@@ -7,11 +7,13 @@ import shutil
 from unittest.mock import patch
 
 from engine import distributed, models
+from engine.config.ds_config import deepspeed_config
 from engine.models import lora
 from engine.packing import Packer, Tokens
 from engine.rerank import scorers
 from recipes import lora_rerank, lora_sft
 
+import deepspeed
 import families
 import gpu
 import numpy as np
@@ -21,7 +23,9 @@ import rig
 import tiny
 import torch
 import transformers
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
+from torch._functorch.compilers import nop
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.rerank.test_gradients import scores_of_each_pass
@@ -166,6 +170,33 @@ def test_compiled_layers_that_differ_give_way_to_eager_ones(model, capsys):
         eager, ours = prepared(model("llama")), prepared(model("llama"), compile=True)
         rig.assert_close(gradients(*ours, [5, 3]), gradients(*eager, [5, 3]), 0)
     assert "the layers run eagerly" in capsys.readouterr().out
+
+
+def failing_backward_with_dropout(graph, inputs):
+    def backward(graph, _):
+        raise RuntimeError("no kernel")
+
+    has_dropout = any("dropout" in str(node.target) and True in node.args for node in graph.graph.nodes)
+    return aot_autograd(fw_compiler=nop, bw_compiler=backward if has_dropout else nop)(graph, inputs)
+
+
+def test_a_training_graph_whose_backward_does_not_compile_gives_way_too(model, capsys):
+    with compiling(failing_backward_with_dropout):
+        ours = prepared(model("bert"), compile=True, dropout=0.1)
+        assert "the layers run eagerly" in capsys.readouterr().out
+        assert any(gradient.any() for gradient in gradients(*ours, [5, 3]).values())
+
+
+def _misaligned():
+    cfg = lora_sft.Config(precision="fp32", zero=1, compile=True)
+    module = torch.nn.Sequential(torch.nn.PReLU(), torch.nn.Linear(8, 8))  # one number ahead of the matrix
+    optimizer = torch.optim.AdamW(module.parameters())
+    deepspeed.initialize(model=module, optimizer=optimizer, config=deepspeed_config(cfg, module))
+    return [name for name, weight in module.named_parameters() if weight.data_ptr() % 16]
+
+
+def test_weights_stay_aligned_as_the_compiler_found_them():
+    assert rig.on_ranks(1, _misaligned) == [[]]
 
 
 @contextlib.contextmanager
