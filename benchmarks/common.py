@@ -1,6 +1,7 @@
 """What the benchmarks share: running a contender, measuring memory, and reporting."""
 
 import ctypes
+import functools
 import importlib.metadata
 import json
 import os
@@ -61,6 +62,23 @@ def history(recipe: str, *argv: object) -> list[dict[str, Any]]:
     """The metrics of a run whose folder is not kept."""
     with tempfile.TemporaryDirectory() as out:
         return tracking.read_metrics(train(recipe, *argv, "--out", out))
+
+
+def watch_calls(kind: Any, before: Callable[[], None], after: Callable[[Any, Any], None]) -> None:
+    """For the rest of this process, at each call of a module of this class. `after` gets the module and its output.
+
+    A hook on every module would switch the fast paths off.
+    """
+    forward = kind.forward
+
+    @functools.wraps(forward)
+    def watched(module: Any, *args: Any, **kwargs: Any) -> Any:
+        before()
+        output = forward(module, *args, **kwargs)
+        after(module, output)
+        return output
+
+    kind.forward = watched
 
 
 def _status_bytes(field: str) -> int:

@@ -214,16 +214,11 @@ def step_bytes(batch_size: int) -> Memory:
     after_calls: list[int] = []
     peaks: list[int] = []
 
-    def before_call(module: torch.nn.Module, _: object) -> None:
-        if isinstance(module, Vectorizer) and not before:
+    def before_call() -> None:
+        if not before:
             before.append(Memory(in_use(), common.reset_peak()))
 
-    def after_call(module: torch.nn.Module, *_: object) -> None:
-        if isinstance(module, Vectorizer):
-            after_calls.append(in_use())
-
-    torch.nn.modules.module.register_module_forward_pre_hook(before_call)
-    torch.nn.modules.module.register_module_forward_hook(after_call)
+    common.watch_calls(Vectorizer, before_call, lambda *_: after_calls.append(in_use()))
     register_optimizer_step_post_hook(lambda *_: peaks.append(common.peak()))
     ours(rows, batch_size)
     return Memory(max(after_calls) - before[0].held, peaks[0] - before[0].peak)

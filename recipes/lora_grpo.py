@@ -46,18 +46,19 @@ class Config(ChatOptions):
         return f"grpo-{super().experiment()}"
 
 
-def last_number(text: str) -> Fraction | None:
-    """As in -3, 1,250 or 0.5."""
-    numbers = re.findall(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?", text)
-    return Fraction(numbers[-1].replace(",", "")) if numbers else None
+def numbers_in(text: str) -> list[Fraction]:
+    """Such as -3, $1,250 and .5."""
+    found = re.findall(r"((?<![\w)])[-−])?\$?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.)])\.\d+)", text)
+    return [Fraction(digits.replace(",", "")) * (-1 if minus else 1) for minus, digits in found]
 
 
 def reward(row: dict[str, Any], text: str) -> float:
-    """1 where the text's last number is the answer, which in GSM8K is the last number of a worked solution."""
-    answer = last_number(str(row["answer"]))
-    if answer is None:
-        raise ValueError("the row's answer holds no number, so this recipe needs a reward of your own")
-    return float(last_number(text) == answer)
+    """1 where the text's last number is the answer, which in GSM8K follows a worked solution and ####."""
+    answer = str(row["answer"]).rpartition("####")[2]
+    expected = [Fraction(answer)] if isinstance(row["answer"], float) else numbers_in(answer)
+    if len(expected) != 1:
+        raise ValueError("the row's answer is not one number, so this recipe needs a reward of your own")
+    return float(numbers_in(text)[-1:] == expected)
 
 
 def advantages(rewards: np.ndarray) -> np.ndarray:

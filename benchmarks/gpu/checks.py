@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks.common import watch_calls
 from benchmarks.gpu import stock
 from benchmarks.gpu.ours import USUAL_PRECISION, Row, Run, peak_bytes
 from benchmarks.gpu.works import CUDA, DEVICE, Work
@@ -96,13 +97,13 @@ def dropout(work: Work, path: str) -> list[Row]:
     """A group that is split over calls is scored twice, and its gradient is right only if both draw the same."""
     scores: dict[bool, list[Tensor]] = {False: [], True: []}  # by whether the pass has a graph
 
-    def note(module: nn.Module, _: object, output: Tensor) -> None:
-        if isinstance(module, deepspeed.DeepSpeedEngine) and module.training:
+    def note(engine: nn.Module, output: Tensor) -> None:
+        if engine.training:
             scores[torch.is_grad_enabled()].append(output.detach().float().cpu())
 
     flags = ("--loss", "softmax", "--dropout", 0.3, "--micro-tokens", SMALL_CALL // 4, "--max-steps", 2, "--lr", 1e-12)
-    with nn.modules.module.register_module_forward_hook(note):
-        Run(work, work.rows(1), *flags, path).train()
+    watch_calls(deepspeed.DeepSpeedEngine, lambda: None, note)
+    Run(work, work.rows(1), *flags, path).train()
     first, second = (torch.cat(scores[has_graph]) for has_graph in (False, True))
     gap = float((first - second).abs().max())
     between_steps = float(torch.sub(*first.chunk(2)).abs().max())  # the same weights and pairs, under other draws
@@ -190,7 +191,7 @@ class _SyncWatch:
 
     def install(self) -> None:
         """For the rest of this process. torch warns of every wait but an explicit one for the whole device."""
-        nn.modules.module.register_module_forward_pre_hook(self._before_call)
+        watch_calls(deepspeed.DeepSpeedEngine, self._before_call, lambda *_: None)
         vars(torch.cuda)["synchronize"] = self._on_synchronize
 
     def after_update(self) -> None:
@@ -199,8 +200,8 @@ class _SyncWatch:
         self.is_on = False
         torch.cuda.set_sync_debug_mode("default")
 
-    def _before_call(self, module: nn.Module, _: object) -> None:
-        if self.updates and isinstance(module, deepspeed.DeepSpeedEngine):  # the first step may warm up
+    def _before_call(self) -> None:
+        if self.updates:  # the first step may warm up
             self.calls += 1
             self.is_on = True
             warnings.showwarning = self._on_warning

@@ -105,8 +105,8 @@ class Checkpoints:
         return newest
 
     def _check_base_of(self, start: Path) -> None:
-        is_known = (start / store.MANIFEST).exists() and "base model" in self.identity.fingerprints
-        if is_known and self.identity.changed_contents(store.read_manifest(start), ["base model"]):
+        is_known = "base model" in self.identity.fingerprints
+        if is_known and self.identity.changed_contents(store.trained_with(start), ["base model"]):
             problem = f"{self.settings.get('model')} differs from the base model that {start} was trained on"
             mismatch(problem, "name the right one with --model", self.settings.get("allow_mismatch", False))
 

@@ -19,6 +19,7 @@ from torch import Tensor
 
 FORMAT = 2
 MANIFEST = "manifest.json"
+TRAINED_WITH = "trained_with.json"  # in an exported adapter: the part of the manifest that loading needs
 ADAPTER = "adapter_model.safetensors"
 BESIDE = "beside.safetensors"  # what trained outside the PEFT or transformers model
 STATE = "state.safetensors"  # the tensors of a loop's own state
@@ -130,6 +131,16 @@ def read_manifest(path: Path) -> dict[str, Any]:
     if version > FORMAT:
         raise UserError(f"{path} has format {version}, and this release reads up to {FORMAT}: upgrade zeroloop")
     return upgrade.manifest(manifest, path)
+
+
+def trained_with(path: Path) -> dict[str, Any]:
+    """The manifest of a checkpoint of ours, what an exported adapter keeps of it, and {} for any other folder."""
+    if (path / MANIFEST).exists():
+        return read_manifest(path)
+    try:
+        return json.loads((path / TRAINED_WITH).read_bytes()) if (path / TRAINED_WITH).exists() else {}
+    except ValueError as error:
+        raise UserError(f"{path / TRAINED_WITH} is no JSON: {error}") from None
 
 
 def verify(path: Path, pattern: str = "*") -> dict[str, Any]:

@@ -13,7 +13,7 @@ from engine import command_line, distributed, files, log, schedule
 from engine.checkpoint import folder, store, upgrade
 from engine.command_line import given
 from engine.config import ds_config
-from engine.config.model import adapter_flags, base_settings, refuse_beside_full
+from engine.config.model import adapter_flags, base_settings, refuse_beside_full, refuse_other_default
 from engine.config.options import Options, OptionsT, run_path
 from engine.errors import UserError
 from engine.settings import dashed
@@ -25,7 +25,10 @@ T = TypeVar("T")
 _PLANNABLE = ("zero", "micro_tokens", "grad_checkpoint", "compile")  # the memory plan chooses those left at None
 _PER_LAUNCH = ("max_minutes", "config")  # a resume does not inherit these
 _CONSENT = ("trust_remote_code", "allow_pickle", "allow_mismatch")  # a new run takes these from the command line only
-_RUN_RECORDS = ("run_id", "project", "total_steps", "trains", "chat_rules")  # in a config.json, but not flags
+_DERIVED = ("lr", "lora_alpha", "max_length")  # left at None, these follow the next few
+_DERIVED_FROM = ("model", "full", "lora_rank")
+# In a config.json, but not flags:
+_RUN_RECORDS = ("run_id", "project", "total_steps", "trains", "chat_rules", "began_unchecked")
 
 
 def _without_overridden(weaker: Mapping[str, Any], stronger: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,7 +61,10 @@ def _inherited_by_new_run(config: type, saved: Mapping[str, Any], typed: Mapping
 def merge_settings(config: type[OptionsT], saved: Mapping[str, Any], typed: Mapping[str, Any]) -> OptionsT:
     """Command-line values override saved ones."""
     cfg = command_line.build(config, {**saved, **typed})
-    return replace(cfg, planned=tuple(name for name in _PLANNABLE if getattr(cfg, name) is None))
+    planned = tuple(name for name in _PLANNABLE if getattr(cfg, name) is None)
+    derived = {*saved.get("derived", ())} - typed.keys() | {*typed.get("derived", ())}
+    derived |= {name for name in _DERIVED if getattr(cfg, name, 0) is None}
+    return replace(cfg, planned=planned, derived=tuple(sorted(derived)))
 
 
 def _read_yaml(config: type, text: str) -> dict[str, Any]:
@@ -77,6 +83,23 @@ def _read_yaml(config: type, text: str) -> dict[str, Any]:
     return settings
 
 
+def _of_run(config: type, saved: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str, Any]:
+    """What a new run takes from another's config.json."""
+    names = {spec.name for spec in fields(config)}
+    unknown = saved.keys() - names - set(_RUN_RECORDS)
+    if unknown:
+        raise UserError(f"this recipe has no {dashed(min(unknown))}: is the run from another recipe?")
+    saved = upgrade.settings(saved)
+    is_another_recipe = not names - {"config", "derived"} <= saved.keys()
+    if "train" in typed:  # an older release's rules are kept only for the data that they have read
+        saved = upgrade.for_a_new_run(saved) | {"assumed": []}
+    settings = _inherited_by_new_run(config, saved, typed)
+    derived = [name for name in settings.pop("derived", ()) if name not in typed]
+    if is_another_recipe or any(typed.get(name, saved.get(name)) != saved.get(name) for name in _DERIVED_FROM):
+        return {name: value for name, value in settings.items() if name not in derived}
+    return settings | {"derived": tuple(derived)}
+
+
 def _read_config_file(config: type, path: str, typed: Mapping[str, Any]) -> dict[str, Any]:
     """The settings in a run's config.json or in a YAML file."""
     text = files.read_text(path, "--config")
@@ -85,10 +108,7 @@ def _read_config_file(config: type, path: str, typed: Mapping[str, Any]) -> dict
         saved = json.loads(text)
     try:
         if isinstance(saved, dict) and "run_id" in saved:
-            unknown = saved.keys() - {spec.name for spec in fields(config)} - set(_RUN_RECORDS)
-            if unknown:
-                raise UserError(f"this recipe has no {dashed(min(unknown))}: is the run from another recipe?")
-            settings = _inherited_by_new_run(config, upgrade.settings(saved), typed)
+            settings = _of_run(config, saved, typed)
         else:
             saved = _read_yaml(config, text)
             settings = {name: value for name, value in saved.items() if name not in _CONSENT}
@@ -156,6 +176,8 @@ def with_saved_settings(config: type[OptionsT], typed: dict[str, Any]) -> Option
     if cfg.full:
         refuse_beside_full(typed)
     elif cfg.init_from and not cfg.resume_from:  # the base model as the adapter was trained on it
+        if "model" not in settings:
+            refuse_other_default(cfg.init_from, cfg.model)
         return merge_settings(config, base_settings(cfg.init_from, cfg.model), settings)
     return cfg
 

@@ -12,7 +12,6 @@ from engine.settings import POSITIVE, Settings, dashed, flag
 
 import peft
 
-TRAINED_WITH = "trained_with.json"  # in an exported adapter: the part of the manifest that loading needs
 _TOKENS = (lambda tokens: all(map(str.strip, tokens)), "more than white space")
 
 
@@ -94,16 +93,6 @@ def trained_tokens(config: peft.PeftConfig) -> list[int]:
     return list(dict.fromkeys(token for tokens in lists for token in tokens))
 
 
-def manifest(folder: Path) -> dict[str, Any]:
-    """That of a checkpoint of ours, what an exported adapter keeps of it, and {} for any other folder."""
-    if (folder / store.MANIFEST).exists():
-        return store.read_manifest(folder)
-    try:
-        return json.loads((folder / TRAINED_WITH).read_bytes()) if (folder / TRAINED_WITH).exists() else {}
-    except ValueError as error:
-        raise UserError(f"{folder / TRAINED_WITH} is no JSON: {error}") from None
-
-
 def base_settings(checkpoint: str | Path, base: str | None = None) -> dict[str, Any]:
     """The flags that load an adapter's base model as it was in training; {} for what is no adapter.
 
@@ -113,10 +102,20 @@ def base_settings(checkpoint: str | Path, base: str | None = None) -> dict[str, 
     if not (folder / "adapter_config.json").is_file():
         return {}
     config = read_peft_config(folder)
-    settings = {"quantize": manifest(folder).get("settings", {}).get("quantize")}
+    settings = {"quantize": store.trained_with(folder).get("settings", {}).get("quantize")}
     if base in (None, config.base_model_name_or_path) and not Path(config.base_model_name_or_path or "").is_dir():
         settings["revision"] = config.revision
     return {name: value for name, value in settings.items() if value}
+
+
+def refuse_other_default(adapter: str, default: str) -> None:
+    """An adapter with no fingerprint of its base has only the name, so a recipe's default model must bear that."""
+    folder = Path(adapter)
+    if not (folder / "adapter_config.json").is_file() or store.trained_with(folder):
+        return
+    named = read_peft_config(folder).base_model_name_or_path
+    if named and named != default:
+        raise UserError(f"{adapter} was trained on {named}, and this recipe's model is {default}: give --model")
 
 
 def adapter_flags(folder: Path) -> dict[str, Any]:

@@ -93,6 +93,7 @@ class Output(Settings):
     planned: tuple[str, ...] = flag(
         (), "What the memory plan chose, and chooses again on a resume.", free=True, hidden=True
     )
+    derived: tuple[str, ...] = flag((), "Flags that were left to follow the model.", free=True, hidden=True)
     assumed: tuple[str, ...] = flag((), "Flags that are newer than the run.", free=True, hidden=True)
     resume_from: str | None = flag(None, "Start a new run from a checkpoint's weights and optimizer.", path=True)
     init_from: str | None = flag(None, "Start a new run from any PEFT adapter's weights.", path=True)

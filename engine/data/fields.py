@@ -12,7 +12,10 @@ from engine.data.values import BadRow, field_name, spelled_messages
 from engine.errors import UserError
 
 # `label_text` and `label_name` only spell out a label, and a `labeler` is a person.
-_CHANGES_MEANING = re.compile(r"(?i)mask|weight|trainable|relevance|(?<![a-z])loss|label(?!l?er|_?text|_?name)")
+_CHANGES_MEANING = re.compile(
+    r"(?i)mask|weight|trainable|(?<![a-z])loss|label(?!l?er|_?text|_?name)"
+    r"|relevanc|relevant$|similarity|duplicate|paraphrase$|is_?(correct|match|positive|selected|similar)"
+)
 _CONTEXT = ("system", "history", "tools")  # without them, an answer follows another prompt
 _MAY_SPELL_MESSAGES = ("messages", "conversations", "chosen", "rejected")
 
@@ -82,6 +85,18 @@ def watched(value: Any) -> Any:
     return [watched(item) for item in value] if isinstance(value, list) else value
 
 
+def handed_on(record: dict[str, Any]) -> dict[str, Any]:
+    """All its fields, for a user's function. They count as read, but for those that may change what the row means."""
+    for name in record:
+        if not _may_change_meaning(name):
+            record.get(name)
+    return dict(record.items())
+
+
+def _may_change_meaning(path: str) -> bool:
+    return path in _CONTEXT or bool(_CHANGES_MEANING.search(path.rpartition(".")[2]))
+
+
 def _is_message(value: dict[Any, Any]) -> bool:
     return "role" in value or ("from" in value and "value" in value)
 
@@ -139,5 +154,5 @@ def unread(value: Any, prefix: str = "", in_message: bool = False) -> Iterator[U
             if key in value.read:
                 yield from unread(part, f"{prefix}{key}.", in_message)
             elif key:
-                matters = in_message or prefix + key in _CONTEXT or bool(_CHANGES_MEANING.search(key))
+                matters = in_message or _may_change_meaning(prefix + key)
                 yield Unread(prefix + key, field_name(key), part in (None, "", [], {}), matters)

@@ -11,6 +11,7 @@ import time
 from array import array
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import closing, suppress
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,10 +55,14 @@ class Misread(BadRow):
     """A bad row whose cause is how the whole file is read, so that skipping such rows is bad advice."""
 
 
+def _as_json(value: Any) -> str | list[Any]:
+    return str(value) if isinstance(value, Decimal) else list(value)
+
+
 def encode(value: Any) -> bytes:
     """A value as JSON. Bytes are taken to be that already."""
     try:
-        return value if isinstance(value, bytes) else orjson.dumps(value, default=list)
+        return value if isinstance(value, bytes) else orjson.dumps(value, default=_as_json)
     except orjson.JSONEncodeError as error:
         if _UNDECODED_BYTE.search(repr(value)):
             raise Misread("the text is not valid UTF-8: name its encoding with --encoding, such as cp1252") from None
@@ -132,6 +137,11 @@ class Builder:
         self.files = array("i")
         self._unwritten: list[tuple[bytes, str]] = []
 
+    @property
+    def _predicts(self) -> bool:
+        """Whether each row gets a line of output, and is neither learned from nor evaluated on."""
+        return self.prose and self.split == "score"
+
     def watch(self, path: str | Path) -> None:
         """Have the index made again when this file, folder or glob changes."""
         self.db.execute("INSERT OR IGNORE INTO watched VALUES (?, ?)", (str(path), sources.stamp(str(path))))
@@ -183,7 +193,7 @@ class Builder:
             split=self.split,
             encoding=self.options.encoding,
             prose=self.prose,
-            every_row=self.prose and self.split == "score" and not kind,  # texts that each get a line of output
+            every_row=self._predicts and not kind,
             by_number=bool(columns.names) and all(map(str.isdigit, columns.names)),
             raw_values=self.options.raw_values,
             accept=self.options.accept,
@@ -192,7 +202,7 @@ class Builder:
 
     def _check_unread(self, place: str, unread: list[fields.Unread], kind: str, is_taken: bool) -> None:
         """A field that may change a row's meaning makes a bad row, where the row is learned from or evaluated on."""
-        doubtful = [field for field in unread if field.may_change_meaning and not kind and self.split != "score"]
+        doubtful = [field for field in unread if field.may_change_meaning and not kind and not self._predicts]
         if doubtful and "unread-fields" not in self.options.accept:
             paths = ", ".join(field.path for field in doubtful)
             names = " ".join(dict.fromkeys(field.name for field in doubtful))

@@ -17,6 +17,7 @@ HUB = "hf:"  # hf:NAME, hf:NAME:SPLIT or hf:NAME:CONFIG:SPLIT
 _DATA = re.compile(r"(?i)\.(jsonl?|ndjson|[ct]sv|txt|trec|parquet|arrow|feather|xlsx?|ods)(\.(gz|bz2|xz|zst))?$")
 _BACKUP = re.compile(r"(?i)(^|[/._ -])(bak|backup|old|orig|copy|tmp)[\d/._ -]|\(\d+\)|~\$|cache-\w+\.arrow")
 _PLAIN_BACKUP = re.compile(r"(?i)(^|[/._ -])(bak|backups?)[\d_ -]*[./]|~\$|cache-\w+\.arrow")
+_NAMED_BACKUP = re.compile(r"(?i)[_ -]backups?[\d_ -]*\.[^/]*$")
 _MARKS_OF_COPIES = {"bak", "backup", "old", "orig", "copy", "tmp"}
 _NEVER_ROWS = re.compile(
     r"(?i)(^|/)(__MACOSX(/|$)|(readme|licen[cs]e)(\.md|\.txt)?$|(state|dataset_infos?|dataset_dict)\.json$)"
@@ -27,6 +28,7 @@ _SPLITS = {
     **dict.fromkeys(("dev", "val", "valid", "validation"), "dev"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
+_ALSO_SUBJECTS = {"testing", "evaluation", "validation"}
 # Words that name no subject, and so leave train-00000-of-00002 or my_test_set a plain split.
 _FILLERS = {"of", "part", "shard", "chunk", "split", "set", "data", "dataset", "file", "my", "full", "final"}
 
@@ -157,6 +159,21 @@ def splits_of(names: list[str], loosely: bool = False) -> dict[str, str | None]:
     return found
 
 
+def doubt_splits(names: list[str]) -> list[Doubt]:
+    """For names that may as well be subjects: testing.csv among other topics, or blood_test.csv beside train.csv."""
+    found = splits_of(names)
+    plain = _plain_splits(names)
+    marked = [name for name in names if split_of(name)]
+    if not any(found.values()):
+        unclear = marked if len(set(map(split_of, marked))) > 1 else []
+    elif len({tuple(_words(Path(name).name)) for name in names if found[name] and name not in marked}) > 1:
+        unclear = [name for name in marked if _ALSO_SUBJECTS.intersection(_words(name))]
+    else:  # a name that starts with its split, as dev_matched.tsv does, is plain beside another split
+        unclear = [name for name in marked if name not in plain and _words(Path(name).name)[0] not in _SPLITS]
+    problem = f"can't tell whether {', '.join(unclear[:10])} {'are splits' if unclear[1:] else 'is a split'}"
+    return [Doubt("loose-names", problem, "name what to read, one by one or with a glob")] if unclear else []
+
+
 def of_split(names: list[str], split: str, named: str = "", loosely: bool = False) -> list[str]:
     """The names that belong to the split that the user has `named`, or else to the one that suits `split`."""
     if named:
@@ -212,10 +229,12 @@ def _from_folder(folder: Path, source: str, split: str, loosely: bool, named: st
     stems = {_DATA.sub("", name) for name in read}
     unread = [name for name in data if kinds.get(name) != kind and _DATA.sub("", name) not in stems]
     doubtful = [name for name in unread if name in kinds or not (named or found[name])]
+    backups = [name for name in names if _DATA.search(name) and _PLAIN_BACKUP.search(name)]
+    # cloud_backup.csv is a subject, unless cloud.csv lies beside it.
+    doubtful += [name for name in backups if _NAMED_BACKUP.search(name) and not _copies([name, *data])]
     doubts = _left_out(sorted(doubtful + copies), "name the files to read, one by one or with a glob")
-    if not named and not any(found.values()) and len(set(map(split_of, read)) - {None}) > 1:
-        problem = f"can't tell whether {', '.join(list(filter(split_of, read))[:10])} are splits"
-        doubts.append(Doubt("loose-names", problem, "name the files to read, one by one or with a glob"))
+    if not named and not loosely:
+        doubts += doubt_splits(data)
     return Listing([str(folder / name) for name in read], [name for name in names if kinds.get(name) != kind], doubts)
 
 

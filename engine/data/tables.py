@@ -23,7 +23,13 @@ _LIKE_A_NAME = re.compile(r"\s*[^\W\d]{1,20}([ /-]\(?[^\W\d]{1,20}\)?){0,2}( ?\d
 _WORDS_OF_HEADERS = {"message", "reply", "response", "comment", "review", "sentiment", "user", "assistant", "request"}
 BLANK = "the row is blank"
 NO_RESULT = "#NO_RESULT"  # stands for a formula whose result is not saved
-ERRORS = {"#NULL!", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#N/A", "#SPILL!", "#CALC!", "#ERROR!", NO_RESULT}
+ERRORS = {
+    *("#NULL!", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#N/A", "#SPILL!", "#CALC!", "#ERROR!", NO_RESULT),
+    # A CSV has them in the language of the program that saved it:
+    *("#WERT!", "#BEZUG!", "#ZAHL!", "#NV", "#VALEUR!", "#NOM?", "#NOMBRE!", "#VALORE!", "#RIF!", "#NOME?", "#N/D"),
+    *("#¡DIV/0!", "#¡VALOR!", "#¡REF!", "#¿NOMBRE?", "#¡NUM!", "#VALOR!", "#WAARDE!", "#VERW!", "#NAAM?", "#N/B"),
+    *(f"Err:{code}" for code in range(501, 541)),  # LibreOffice's
+}
 _HEAD = 50  # the rows by which a table's header and width are judged
 
 
@@ -294,18 +300,16 @@ def named(path: Path, rows: Iterator[Record], hints: Hints, how_split: str = "")
 
 
 def _body(rows: Iterator[Record], above: int, width: int, every_row: bool) -> Iterator[Record]:
-    """The rows below line `above`. An empty line is a row only within a table of one column."""
-    empty_lines: list[int] = []
+    """The rows below line `above`. Blank ones at the end are none, and an empty line is one only in a single column."""
+    blank_lines: list[int] = []
     for number, cells in itertools.dropwhile(lambda row: row[0] <= above, rows):
         is_blank = _is_blank((number, cells))
-        if every_row and cells != []:
-            yield from ((line, BadRow(BLANK)) for line in empty_lines)
-            empty_lines.clear()
+        if not is_blank or (every_row and width == 1 and cells != []):
+            yield from ((line, BadRow(BLANK)) for line in blank_lines)
+            blank_lines.clear()
             yield number, BadRow(BLANK) if is_blank else cells
-        elif every_row and width == 1:
-            empty_lines.append(number)
-        elif not is_blank:
-            yield number, cells
+        elif every_row and (width == 1 or cells != []):
+            blank_lines.append(number)
 
 
 def _error_in(cells: list[str], header: list[str], hints: Hints) -> BadRow | None:
@@ -315,5 +319,7 @@ def _error_in(cells: list[str], header: list[str], hints: Hints) -> BadRow | Non
     for name, cell in itertools.zip_longest(header, cells):
         if cell in ERRORS and name not in hints.ignored:
             what = "a formula with no saved result" if cell == NO_RESULT else f"the error {cell}"
-            return BadRow(f"{name or 'a cell'} holds {what}")
+            is_spare = name and name not in hints.names
+            remedy = f" (if the column is not needed, give --ignore-fields {name})" if is_spare else ""
+            return BadRow(f"{name or 'a cell'} holds {what}{remedy}")
     return None

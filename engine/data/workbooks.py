@@ -67,6 +67,9 @@ def _choose_sheet(path: Path, sheets: dict[str, list[Record]], hints: Hints) -> 
     if doubtful := [name for name in alike if len(sheets[name]) > 1 and not splits.get(name)]:
         problem = f"only the sheet {chosen[0]} is read, and {', '.join(doubtful)} may hold rows too"
         hints.doubt(Doubt("left-out", problem, "save each sheet to read as a file of its own"))
+    if "loose-names" not in hints.accept:
+        for doubt in sources.doubt_splits(with_header or filled):
+            hints.doubt(doubt._replace(remedy="save each sheet to read as a file of its own"))
     if others:
         hints.note(f"of the sheets {', '.join(filled)}, only {chosen[0]} is read")
     return chosen[0]

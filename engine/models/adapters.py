@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from engine.checkpoint import store
 from engine.config.model import base_settings as base_settings
-from engine.config.model import manifest as manifest
 from engine.config.model import read_peft_config
 from engine.distributed import World
 from engine.errors import UserError
@@ -91,7 +90,7 @@ def base_change(checkpoint: str | Path, source: Source) -> str | None:
     folder = Path(checkpoint)
     if not (folder / store.ADAPTER).exists():
         return None
-    trained_on = manifest(folder).get("fingerprints", {}).get("base model")
+    trained_on = store.trained_with(folder).get("fingerprints", {}).get("base model")
     if trained_on in (None, source.fingerprint):
         return None
     return f"{source.name} differs from the base model that {checkpoint} was trained on"

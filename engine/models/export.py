@@ -22,7 +22,11 @@ from transformers import PreTrainedModel
 # How far the reloaded model's outputs may be from the checkpoint's, relative to the largest.
 _TOLERANCE = 1e-3
 _ROUNDED_TOLERANCE = 0.1  # where either of the two computes with fewer bits than fp32
-_ROUNDED_LIVE_TOLERANCE = 0.25  # half precision has rounded the live model's activations too
+
+# How far the checkpoint's outputs may be from the live model's, relative to their norm. Published models of up to
+# 135M parameters differ by under 2% between bf16 and fp32. Quantising turns some of that rounding into whole levels.
+_HALF_TOLERANCE = 0.06
+_QUANTISED_TOLERANCE = 0.15
 
 # The settings with which a checkpoint is opened for export: plain layers, in full precision.
 EXACT: dict[str, Any] = {"precision": "fp32", "fast": False}
@@ -49,6 +53,7 @@ class Job(NamedTuple):
     # Given the merged model and the folder, writes more files, and returns the model to save.
     finish: Callable[[PreTrainedModel, Path], PreTrainedModel]
     repeat: Callable[[Any], Tensor | None]  # what `model` gives for the inputs of the live model's probe
+    usual_norm: float = 1.0  # of those outputs, where the probe's may be small by chance
 
 
 def merge(model: nn.Module) -> PreTrainedModel:
@@ -129,15 +134,22 @@ def compare_with_live(job: Job, checkpoint: Path, allow_mismatch: bool) -> LiveC
         return LiveComparison()
     expected = torch.tensor(live.outputs)
     found = job.repeat(live.inputs)
-    error = difference([found], [expected]) if found is not None and found.shape == expected.shape else math.inf
-    settings = adapters.manifest(checkpoint).get("settings", {})
-    is_rounded = settings.get("precision") != "fp32" or models.is_quantized(job.model)
-    size = max(1.0, float(expected.abs().max()))
-    if error <= size * (_ROUNDED_LIVE_TOLERANCE if is_rounded else _TOLERANCE):
+    gaps = found - expected if found is not None and found.shape == expected.shape else torch.tensor(math.inf)
+    error = float(gaps.abs().max())
+    settings = store.trained_with(checkpoint).get("settings", {})
+    if gaps.norm() <= _live_tolerance(settings, job.model) * max(float(expected.norm()), job.usual_norm):
         return LiveComparison(True, f"The checkpoint's outputs are within {error:.2g} of the live model's in training.")
     problem = f"loaded afresh, {checkpoint} differs by {error:.2g} from the model that was training"
     mismatch(problem, "put what the recipe changes, by a hook or in `forward`, into the weights", allow_mismatch)
     return LiveComparison(False, f"The checkpoint's outputs differ by {error:.2g} from the live model's in training.")
+
+
+def _live_tolerance(trained_with: dict[str, Any], model: nn.Module) -> float:
+    is_exact = trained_with.get("precision") == "fp32"
+    if not models.is_quantized(model):
+        return _TOLERANCE if is_exact else _HALF_TOLERANCE
+    # 8-bit layers round their inputs too.
+    return _TOLERANCE if is_exact and trained_with.get("quantize") == "nf4" else _QUANTISED_TOLERANCE
 
 
 def _save(job: Job, stage: Path, dtype: torch.dtype, is_large: bool) -> None:
@@ -208,8 +220,10 @@ def write_card(
     library: str = "transformers",
 ) -> None:
     """README.md, with what the checkpoint knows of its run."""
-    manifest = adapters.manifest(checkpoint)
+    manifest = store.trained_with(checkpoint)
     base = manifest.get("settings", {}).get("model", source.name)
+    if Path(base).is_absolute():  # --base may give its name on the hub
+        base = source.name
     metrics = manifest.get("metrics", {}) if with_metrics else {}
     text = card.card(base, manifest.get("step"), metrics, paragraphs, library)
     (stage / "README.md").write_text(text, encoding="utf-8")

@@ -110,6 +110,8 @@ def disabled(model: peft.PeftModel) -> Iterator[None]:
     start = lora_fields.start(model.active_peft_config)
     if start in ("pissa", "olora"):
         raise UserError(f"init_lora_weights={start!r} moves part of the base into the adapter, so it can't be disabled")
+    if getattr(model.active_peft_config, "bias", "none") != "none":
+        raise UserError("--lora-bias trains the base's own biases, so the adapter can't be disabled")
     trains = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     try:
         with model.disable_adapter():

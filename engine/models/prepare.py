@@ -1,5 +1,6 @@
 """The last step before `deepspeed.initialize`."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -44,6 +45,8 @@ def ready(module: ModuleT, cfg: Options) -> ModuleT:
         for unit in _units(module):
             zero.fetch_as_one(unit)
         zero.gather_without_copies()
+        if model is not None and model.can_generate():  # a rank that has finished must go on fetching for the others
+            model.generate = functools.partial(model.generate, synced_gpus=True)
     seed_everything(cfg.seed)
     return module
 

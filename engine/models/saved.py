@@ -75,9 +75,9 @@ def open_checkpoint(
     cfg = replace(cfg, precision=choose_precision(cfg.precision, world.device))
     source = fetch(cfg, world, folder if adapter else None)
 
-    manifest = adapters.manifest(folder)
+    manifest = store.trained_with(folder)
     if change := adapters.base_change(folder, source):
-        mismatch(change, "name the right one with --base", cfg.allow_mismatch or bool(base))
+        mismatch(change, "name the right one with --base", cfg.allow_mismatch)
     if beside := store.trained_beside(folder):
         problem = f"{card.listing(beside)} trained beside the model of {folder}, and only your own code can apply that"
         mismatch(problem, "load it as its recipe does", cfg.allow_mismatch)

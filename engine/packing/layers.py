@@ -17,16 +17,20 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 _MOST_GRAPHS = 64  # one for each kind of layer, in training and evaluation, with and without the adapter
+_OWN_HOOKS = ("deepspeed.", "engine.zero.", "engine.packing.trial", "engine.packing.tail", "engine.packing.packer")
 
 
 def hook_tables(modules: Iterable[nn.Module]) -> list[dict[int, Callable[..., Any]]]:
     """Where these modules keep their hooks, so that `any` of the result tells at little cost whether they have one."""
     kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    return [getattr(module, kind) for module in modules for kind in kinds]
+    of_every_module = [getattr(torch.nn.modules.module, f"_global{kind}") for kind in kinds]
+    return of_every_module + [getattr(module, kind) for module in modules for kind in kinds]
 
 
-def _is_a_users(hook: Callable[..., Any]) -> bool:
-    return not getattr(hook, "__module__", "").startswith(("deepspeed.", "engine.zero.", "engine.packing.trial"))
+def has_users_hook(modules: Iterable[nn.Module]) -> bool:
+    """Whether any of these modules has a hook that is neither DeepSpeed's nor part of packing."""
+    hooks = (hook for table in hook_tables(modules) for hook in table.values())
+    return any(not getattr(hook, "__module__", "").startswith(_OWN_HOOKS) for hook in hooks)
 
 
 def _stock_forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +71,7 @@ class LayerForward:
         self.only_packed = False  # ordinary calls, such as `generate` makes, are not worth a graph of their own
         self.recomputes = False  # here, around the graph: transformers' own checkpoint would break it
         self._hooks_inside = hook_tables(part for part in layer.modules() if part is not layer)
-        self._hooks_outside = hook_tables([layer, *follow])
+        self._see_output = [layer, *follow]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The layer's output."""
@@ -93,7 +97,7 @@ class LayerForward:
     def _can_skip(self, read: object) -> bool:
         if not self.per_token or not isinstance(read, tail.ReadPositions) or len(read.wanted) == read.row.tokens:
             return False
-        return not any(_is_a_users(hook) for table in self._hooks_outside for hook in table.values())
+        return not has_users_hook(self._see_output)
 
 
 def _traceable(args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:

@@ -290,9 +290,9 @@ def _switch(model: PreTrainedModel, family: Family) -> None:
     for path in family.per_token:
         last_layer.get_submodule(path)
     final_norms = [child for name, child in backbone.named_children() if name.endswith("norm")]
-    last_layer.forward = layers.LayerForward(last_layer, family.per_token, final_norms)
     holder = backbone.get_submodule(family.layers.rpartition(".")[0])
-    holder.register_forward_hook(tail.select_output, with_kwargs=True)
+    last_layer.forward = layers.LayerForward(last_layer, family.per_token, [*final_norms, holder])
+    tail.select_output_of(holder)
     model.base_model.register_forward_pre_hook(_skip_masks, with_kwargs=True)
     backbone.config._attn_implementation = attention.NAME
 

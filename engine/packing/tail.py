@@ -6,7 +6,7 @@ Its own pooler and head then work unchanged. All that a call needs is in its `ta
 import copy
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from engine.packing.attention import Layout
@@ -52,10 +52,21 @@ class MeanOfEach:
         return means.to(hidden.dtype)[:, None]
 
 
-def select_output(_: nn.Module, args: tuple, kwargs: dict[str, Any], output: ModelOutput) -> None:
-    """A forward hook for the module that holds the layers. An ordinary call has no `tail`, and is left alone."""
-    if "tail" in kwargs:
-        output.last_hidden_state = kwargs["tail"].select(output.last_hidden_state)
+def _select(_: nn.Module, args: tuple, kwargs: dict[str, Any], output: ModelOutput) -> ModelOutput:
+    if "tail" not in kwargs:  # an ordinary call
+        return output
+    return replace(output, last_hidden_state=kwargs["tail"].select(output.last_hidden_state))
+
+
+def _select_last(holder: nn.Module, _: tuple) -> None:
+    for key in [key for key, hook in holder._forward_hooks.items() if hook is _select]:
+        holder._forward_hooks[key] = holder._forward_hooks.pop(key)
+
+
+def select_output_of(holder: nn.Module) -> None:
+    """Have the module that holds the layers return only what is read, once any other hook has seen every position."""
+    holder.register_forward_hook(_select, with_kwargs=True)
+    holder.register_forward_pre_hook(_select_last)
 
 
 def with_part(module: nn.Module, path: str, part: Callable[..., Any]) -> nn.Module:

@@ -19,7 +19,7 @@ TARGET = ("target", "output", "answer", "summary")
 NAMES = {*TEXT, *SECOND, *LABEL, *TARGET}
 MOST_CLASSES = 1000
 NO_LABEL = "the label is -1, which means that the row has none (if -1 is a class, give --raw-values)"
-_MISSING = ("null", "nan", "n/a", "#n/a", "<na>", "\\n")  # as databases and data frames write it
+_MISSING = ("null", "nan", "na", "n/a", "#n/a", "<na>", "\\n")  # as databases and data frames write it
 _WHICH = "can't tell what the columns are: add a header, or --columns text=2 label=1"
 
 

@@ -31,6 +31,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 _IDENTITY = "torch.nn.modules.linear.Identity"
 # Settings by which some families cap or scale the logits of their output head, and not those of their classifier.
 _ON_LOGITS = ("final_logit_softcapping", "logits_soft_cap", "logit_scale", "logits_scaling", "lm_head_multiplier")
+_SCORES_NORM = 8.0  # of a few usual scores. One near 0 is a difference of large terms, and is rounded as those are
 
 
 def is_reranker(folder: Path) -> bool:
@@ -64,7 +65,7 @@ def job(
     shown = [Item("", (pictures.sample(),))] if ours.builder.family else []
     checked = _Probe(ours, writer.spec, for_onnx or probe.samples(*shown), trust_remote_code)
     repeat = partial(live.outputs, ours.scorer)
-    return export.Job(ours.source, ours.scorer.model, checked, writer.usage(), writer.finish, repeat)
+    return export.Job(ours.source, ours.scorer.model, checked, writer.usage(), writer.finish, repeat, _SCORES_NORM)
 
 
 class _Probe(probe.RetrievalProbe):

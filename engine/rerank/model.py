@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from engine import models, zero
 from engine.batches import MicroBatch
+from engine.packing.layers import has_users_hook
 from engine.packing.tail import with_part
 from engine.rerank.inputs import InputBuilder
 from engine.retrieval import pooled, probe
@@ -127,12 +128,13 @@ class YesNo(Scorer):
         return models.active(self.base.get_submodule(self._head_path))
 
     def _word_logits(self, hidden: Tensor) -> Tensor:
-        if self.rows:
-            return linear32(hidden, *self.rows)
         head = self._head()
-        if isinstance(head, _TrainedHead):
+        is_hooked = has_users_hook([head])
+        if self.rows and not is_hooked:
+            return linear32(hidden, *self.rows)
+        if isinstance(head, _TrainedHead) and not is_hooked:
             return head(hidden, self._word_ids)
-        return head(hidden)[:, self._word_ids].float()  # a head of the family's own, or someone's adapter on one
+        return head(hidden)[:, self._word_ids].float()  # also a head of the family's own, or someone's adapter on one
 
     def collate(self, batch: MicroBatch) -> Inputs:
         """Adds what to `pick` for each candidate, from a row for each sequence: its score, then the five numbers."""

@@ -259,7 +259,8 @@ def _labelled_list(record: dict[str, Any], key: str) -> Draft:
         found.format = "sentence-transformers scored lists, each with its positive first"
         found.labels[0] = 1.0
     elif found.teacher:
-        found = replace(found, labels=found.teacher, is_rated=True, unclear=kind_of(found.teacher))
+        is_binary = all(score <= 0 or score == 1 for score in found.teacher)
+        found = replace(found, labels=found.teacher, is_rated=True, unclear=None if is_binary else "scores")
         found.warning = "there are no labels, so each score above 0 marks a positive"
     else:
         found.format = "unlabelled lists"

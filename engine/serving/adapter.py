@@ -7,7 +7,6 @@ from typing import Any
 
 from engine import distributed, files, log, models
 from engine.checkpoint import probe, store
-from engine.config.model import TRAINED_WITH
 from engine.errors import UserError
 from engine.models import adapters, card, spec_file
 from engine.models import export as merging
@@ -48,7 +47,7 @@ def export(
             shutil.copyfile(path, target)
         saved.source.copy_tokenizer(stage)
         copy_templates(checkpoint, stage)
-        if settings.get("base"):
+        if settings.get("base") and not Path(saved.source.name).is_absolute():
             _update(stage / _CONFIG, {"base_model_name_or_path": saved.source.name, "revision": saved.source.commit})
         for path in stage.glob("*config.json"):
             _drop_local_paths(path)
@@ -73,8 +72,9 @@ def _drop_local_paths(path: Path) -> None:
 
 def _write_trained_with(saved: models.SavedModel, stage: Path) -> None:
     needed = {name: saved.trained_with[name] for name in _NEEDED_SETTINGS if name in saved.trained_with}
-    notes = {"settings": needed, "fingerprints": {"base model": saved.source.fingerprint}}
-    (stage / TRAINED_WITH).write_text(files.to_json(notes), encoding="utf-8")
+    trained_on = store.trained_with(saved.folder).get("fingerprints", {}).get("base model", saved.source.fingerprint)
+    notes = {"settings": needed, "fingerprints": {"base model": trained_on}}
+    (stage / store.TRAINED_WITH).write_text(files.to_json(notes), encoding="utf-8")
 
 
 def _usage(saved: models.SavedModel) -> str:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, cast
 from engine import models
 from engine.errors import UserError
 from engine.packing import Packer, Tokens
+from engine.packing.layers import has_users_hook
 from engine.sft.loss import OutputHead, token_losses
 
 import deepspeed
@@ -144,6 +145,10 @@ class TokenLosses(nn.Module):
         temperature: float = 1.0,
     ) -> Tensor:
         """-log p(target) at each position that is read. `tokens` and `read` are from `Packer.collate`."""
+        base = models.base(self.model)
+        if has_users_hook({self.model, base, *base.get_output_embeddings().modules()}):  # it must be shown the logits
+            logits = self.model(**tokens).logits[read]
+            return nn.functional.cross_entropy(logits.float() / temperature, targets, reduction="none")
         hidden, tape = self._run_up_to_head(tokens)
         linear = self._linear()
         head = OutputHead(linear.weight, linear.bias, tape.play)

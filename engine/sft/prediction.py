@@ -7,7 +7,7 @@ from typing import Any
 from engine import log, models
 from engine.data.index import Builder, Rows, encode
 from engine.data.values import BadRow
-from engine.errors import Doubt, UserError
+from engine.errors import UserError
 from engine.models import generation
 from engine.sft import questions
 from engine.sft import rows as chat_rows
@@ -52,8 +52,8 @@ class Predictor:
         name, row = self.unanswered(chat_rows.name_columns(record) if isinstance(record, list) else record)
         question = questions.question(name, row, self.chat)
         builder.recognised(place.rpartition(":")[0], question.format)
-        if not question.is_conversation:
-            for doubt in self._doubts(record, question.text):
+        for doubt in questions.doubts(question, record, self.chat):
+            if doubt.kind not in self.saved.trained_with.get("accept", ()):  # what the run accepted is not asked again
                 builder.doubt_file(place.rpartition(":")[0], doubt)
         encode(question.text)  # which refuses what is not valid text
         text, _ = self.chat.tokenizer.clip(question.text, self.positions)
@@ -61,20 +61,6 @@ class Predictor:
         if len(ids) >= self.positions:
             raise BadRow(f"the prompt leaves no room for an answer within the model's {self.positions:,} positions")
         return ids
-
-    def _doubts(self, record: dict[str, Any] | list[Any], prompt: str) -> Iterator[Doubt]:
-        """About a prompt that is continued as plain text. What the run accepted in its own data is not asked again."""
-        accepted = self.saved.trained_with.get("accept", ())
-        is_spelt = bool(self.chat.spelt_tokens(record))
-        if is_spelt and "special-tokens" not in accepted:
-            problem = "a prompt holds a special token, which is taken as its spelling"
-            yield Doubt("special-tokens", problem, "if it is already rendered, give --parse-special-tokens")
-        added = self.chat.tokenizer.stock.added_tokens_decoder.values()
-        is_rendered = is_spelt or any(token.special and token.content in prompt for token in added)
-        is_as_in_training = isinstance(record, dict) and not {"completion", "chosen"}.isdisjoint(record)
-        if self.chat.templates and not (is_rendered or is_as_in_training or "no-template" in accepted):
-            problem = "this is a chat model, and a prompt is continued as plain text, with no template"
-            yield Doubt("no-template", problem, "to ask it as a question give --columns question=FIELD")
 
     def _load(self) -> PreTrainedModel:
         """The model with its adapter in place. Of its own settings for generation it keeps only where to stop."""

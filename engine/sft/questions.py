@@ -1,8 +1,10 @@
 """From a row of chat data to the prompt that the model goes on from, and from its answer back to text."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from engine.data.values import BadRow, as_text
+from engine.errors import Doubt
 from engine.models.generation import Answer
 from engine.sft import rows as chat_rows
 from engine.sft.format import ChatFormat
@@ -34,6 +36,22 @@ def question(name: str, row: Row, chat: ChatFormat) -> Question:
     variables = chat.protected({**row.get("chat_template_kwargs", {}), "tools": row["tools"]})
     render = chat.template_for(row).bound(variables)
     return Question(name, render(chat.protected(messages), prompt=True), True)
+
+
+def doubts(question: Question, record: dict[str, Any] | list[Any], chat: ChatFormat) -> Iterator[Doubt]:
+    """About a prompt that is continued as plain text."""
+    if question.is_conversation:
+        return
+    is_spelt = bool(chat.spelt_tokens(record))
+    if is_spelt:
+        problem = "a prompt holds a special token, which is taken as its spelling"
+        yield Doubt("special-tokens", problem, "if it is already rendered, give --parse-special-tokens")
+    added = chat.tokenizer.stock.added_tokens_decoder.values()
+    is_rendered = is_spelt or any(token.special and token.content in question.text for token in added)
+    is_as_in_training = isinstance(record, dict) and not {"completion", "chosen"}.isdisjoint(record)
+    if chat.templates and not (is_rendered or is_as_in_training):
+        problem = "this is a chat model, and a prompt is continued as plain text, with no template"
+        yield Doubt("no-template", problem, "to ask it as a question give --columns question=FIELD")
 
 
 def unanswered(record: dict[str, Any]) -> tuple[str, Row]:

@@ -7,7 +7,7 @@ from typing import Any
 from engine import batches, log
 from engine.batches import MicroBatch, Step
 from engine.config import resolve
-from engine.data import index, sets
+from engine.data import fields, index, sets
 from engine.data.values import BadRow
 from engine.distributed import World
 from engine.errors import UserError
@@ -33,6 +33,8 @@ def _data_format(chat: ChatFormat, longest: int, day: str | None) -> sets.Format
         def take(record: Any, place: str) -> None:
             record = rows.name_columns(record) if isinstance(record, list) else record
             question = questions.question(*questions.unanswered(record), chat)
+            for doubt in questions.doubts(question, record, chat):
+                builder.doubt_file(place.rpartition(":")[0], doubt)
             if not is_given(record.get("answer")):
                 raise BadRow("there is no answer for the reward to go by: name its field with --columns answer=FIELD")
             ids, _ = chat.tokenizer.markup(chat.tokenizer.clip(question.text, longest).text)
@@ -40,7 +42,7 @@ def _data_format(chat: ChatFormat, longest: int, day: str | None) -> sets.Format
                 raise BadRow(f"the prompt has {len(ids):,} tokens, and --max-length less --max-new-tokens is {longest}")
             builder.recognised(place.rpartition(":")[0], question.format)
             builder.facts["has conversations"] |= question.is_conversation
-            builder.add([{name: record[name] for name in record}, ids], place, key=ids)
+            builder.add([fields.handed_on(record), ids], place, key=ids)
 
         builder.prose = True
         builder.facts["has conversations"] = False

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from engine.errors import UserError
+
 import deepspeed
 import torch
 import torch.distributed as dist
@@ -56,6 +58,16 @@ def lighten_stage_3(model: nn.Module) -> None:
     partitioned_param_coordinator.iter_params = parameter_offload.iter_params = _iter_params
     for parameter in model.parameters():
         vars(parameter)["partition"] = functools.partial(_release, parameter, vars(parameter)["partition"])
+
+
+def _refuse_copy(_: object) -> None:
+    raise UserError("under ZeRO-3 a copy would hold no weights: gather them with state.gather_trained, or use --zero 2")
+
+
+def refuse_copies(model: nn.Module) -> None:
+    """`copy.deepcopy` of a partitioned parameter gives an empty one."""
+    for parameter in model.parameters():
+        vars(parameter)["__deepcopy__"] = _refuse_copy
 
 
 @torch.no_grad()

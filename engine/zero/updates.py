@@ -4,7 +4,7 @@ import math
 import weakref
 
 from engine.errors import UserError
-from engine.zero.fetching import lighten_stage_3
+from engine.zero.fetching import lighten_stage_3, refuse_copies
 from engine.zero.gradients import refuse_unreduced_gradients, sum_in_fp32
 from engine.zero.masters import inner_optimizer, masters
 from engine.zero.reduction import reduce_by_buffer
@@ -66,6 +66,7 @@ def adopt(engine: DeepSpeedEngine) -> None:
         reduce_by_buffer(engine)
     elif stage == 3:
         refuse_unreduced_gradients(engine)
+        refuse_copies(engine.module)
         lighten_stage_3(engine.module)
     if engine.fp16_enabled():  # we count the skips, and end with a message of our own
         engine.optimizer.loss_scaler.raise_error_at_min_scale = False

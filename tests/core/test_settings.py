@@ -16,7 +16,7 @@ from engine.config.ds_config import deepspeed_config
 from engine.errors import UserError, require
 from engine.models import lora
 from engine.patterns import matches
-from recipes import lora_rerank, lora_sft, prompt_tune
+from recipes import lora_dpo, lora_rerank, lora_sft, prompt_tune
 
 import pytest
 import rig
@@ -170,6 +170,29 @@ def test_a_runs_config_repeats_it_in_a_new_folder(model, rows, tmp_path):
         "config",
         "allow_pickle",
     }
+
+
+def test_what_a_run_left_to_its_default_follows_the_flags_over_its_config(model, tmp_path):
+    options = {"recipe": "lora_sft", "model": model("llama"), "train": tiny.write(tmp_path / "chats", tiny.chats(2))}
+    rig.launch(1, options | {"out": tmp_path / "left"}, options | {"lr": 0.5, "lora_alpha": 3, "out": tmp_path / "set"})
+
+    def rate_and_alpha(run, more="", recipe=lora_sft):
+        cfg = parse(f"--config {tmp_path / run}/config.json --out {tmp_path}/new {more}", recipe)
+        return cfg.lr, cfg.lora_alpha
+
+    assert rate_and_alpha("left") == (1e-3, 32)
+    assert rate_and_alpha("left", "--lora-rank 64") == rate_and_alpha("left", recipe=lora_dpo) == (None, None)
+    assert rate_and_alpha("left", "--full")[0] is None
+    assert rate_and_alpha("set", "--lora-rank 64") == (0.5, 3)
+
+
+@pytest.mark.parametrize("version", ["format-1", "format-2"])
+def test_an_older_runs_config_repeats_it_and_reads_other_data_by_todays_rules(version):
+    (path, *_) = sorted((rig.ROOT / "tests/stored" / version).glob("runs/*sft*/config.json"))
+    again = parse(f"--config {path} --out new", lora_sft)
+    assert again.lr == json.loads(path.read_text())["lr"] and "unread-fields" in again.accept
+    other = parse(f"--config {path} --out new --train other.jsonl", lora_sft)
+    assert other.lr == again.lr and not other.accept and not other.ignore_fields
 
 
 def test_runs_are_named_from_their_settings():

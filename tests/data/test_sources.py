@@ -125,6 +125,24 @@ def test_a_folders_test_split_and_backups_are_not_trained_on(tmp_path, capsys):
     assert texts(folder, split="score") == ["test.jsonl"]
 
 
+@pytest.mark.parametrize(
+    ("names", "doubt"),
+    [
+        (["testing.jsonl", "deployment.jsonl", "security.jsonl"], "loose-names"),
+        (["train.jsonl", "blood_test.jsonl"], "loose-names"),
+        (["cloud_backup.jsonl", "email.jsonl"], "left-out"),
+    ],
+)
+@pytest.mark.parametrize("split", ["train", "score"])
+def test_a_subject_is_not_taken_for_a_split_or_a_backup(names, doubt, split, tmp_path):
+    with pytest.raises(UserError, match=f"--accept {doubt}"):
+        texts(folder_of(tmp_path, *names), split=split)
+
+
+def test_a_name_that_starts_with_its_split_is_one(tmp_path):
+    assert texts(folder_of(tmp_path, "train.jsonl", "dev_matched.jsonl"), split="dev") == ["dev_matched.jsonl"]
+
+
 def test_a_stored_runs_folder_is_read_as_datasets_reads_it(tmp_path, monkeypatch):
     import datasets
 

@@ -69,6 +69,24 @@ def test_errors_in_a_csv_in_an_ignored_column_and_a_formula_with_no_result(tmp_p
     )
 
 
+@pytest.mark.parametrize("error", ["#BEZUG!", "#NV", "Err:502"])
+def test_an_error_in_another_language_and_in_a_spare_column(error, tmp_path):
+    (tmp_path / "a.csv").write_text(f"text,notes\na,{error}\n")
+    with pytest.raises(UserError, match=f"notes holds the error {error} .*--ignore-fields notes"):
+        texts(tmp_path / "a.csv")
+
+
+def test_blank_rows_at_the_end_of_a_table_get_no_prediction(tmp_path):
+    (tmp_path / "a.csv").write_text("text,prompt\na,1\n,\nb,2\n,\n,\n")
+    assert lines_and_problems(tmp_path / "a.csv") == (["a", "b"], ["3: the row is blank"])
+
+
+def test_sheets_that_are_subjects_are_not_taken_for_splits(tmp_path):
+    sheets = {name: [["text"], [name]] for name in ("Billing", "Testing", "Security")}
+    with pytest.raises(UserError, match="whether Testing is a split"):
+        texts(workbook(tmp_path / "a.xlsx", **sheets), split="score")
+
+
 def test_a_cell_is_the_text_that_it_shows_and_the_number_that_it_holds(tmp_path):
     path = str(workbook(tmp_path / "a.xlsx", [("A2", "0%"), ("A3", "00000")], Data=[["text"], [0.154], [501], [7]]))
 

@@ -271,6 +271,20 @@ def test_an_export_that_is_not_the_live_model_is_refused(recipe, model, rows, tm
     assert not (tmp_path / "run/checkpoint-1/probe.json").exists()  # a save in between makes no forward call
 
 
+@pytest.mark.parametrize("flags", [{"precision": "bf16"}, {"quantize": "nf4"}], ids=["bf16", "nf4"])
+def test_rounding_does_not_hide_a_model_that_trained_otherwise(flags, model, tmp_path, capsys):
+    text = (rig.ROOT / "recipes/lora_sft.py").read_text()
+    hook = HOOK.replace("30 *", "5 *")
+    (tmp_path / "hooked.py").write_text(text.replace("config=config)\n", "config=config)\n" + hook))
+    run = {"model": model("llama"), "train": tiny.write(tmp_path / "chats", tiny.chats(4)), "max_steps": 4, "lr": 0.01}
+    plain = run | flags | {"recipe": "lora_sft", "out": tmp_path / "plain"}
+    rig.launch(1, plain, plain | {"recipe": tmp_path / "hooked.py", "out": tmp_path / "hooked"})
+    command("export", tmp_path / "plain/last", "--out", tmp_path / "of plain")
+    with pytest.raises(SystemExit):
+        command("export", tmp_path / "hooked/last", "--out", tmp_path / "of hooked")
+    assert "from the model that was training" in capsys.readouterr().err
+
+
 def test_a_released_recipe_ships_the_tokenizer_and_a_probe(tmp_path):
     found = case("added-tokens", tmp_path)
     tokenizer = AutoTokenizer.from_pretrained(found.base)

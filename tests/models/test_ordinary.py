@@ -1,11 +1,17 @@
 """The model in a recipe behaves as in plain PyTorch: hooks, copies and layers' states."""
 
+import contextlib
 import copy
+import functools
+from dataclasses import replace
 
 from engine import distributed, models, optim, state, zero
 from engine.config.ds_config import deepspeed_config
+from engine.errors import UserError
 from engine.models import lora
 from engine.packing import Packer, Tokens, layer_states
+from engine.packing.layers import has_users_hook
+from engine.rerank import Reranker
 from engine.sft.model import TokenLosses
 from recipes import lora_sft
 
@@ -16,6 +22,7 @@ import pytest
 import rig
 import tiny
 import torch
+from torch.nn.modules.module import register_module_forward_hook
 from transformers import AutoModelForCausalLM
 
 ROWS = [np.arange(20, 31), np.r_[20:25, 60:63], np.arange(20, 23)]  # the last is all a shared prefix
@@ -49,6 +56,78 @@ def test_a_hook_within_a_lora_layer_acts_as_in_stock_peft(model, adapter, part):
         module.register_forward_hook(lambda _, args, out: out * 0.1)
     torch.testing.assert_close(ours(**inputs), stock_losses(stock))
     assert not before.allclose(stock_losses(stock))
+
+
+@pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.parametrize("way", ["head", "before the head", "adapted model", "backbone", "every module"])
+def test_a_hook_around_the_head_acts_as_in_stock_peft(model, adapter, way, fast):
+    _, ours, inputs = built(model("llama"), adapter("llama"), distributed.alone("cpu"), fast=fast)
+    stock = stock_model(model("llama"), adapter("llama"))
+    before, positions = ours(**inputs), []
+
+    def flattened(_, args, output):
+        return replace(output, logits=output.logits.tanh())
+
+    def scaled(chosen, module, args, output):
+        return output * 9 if module is chosen else None
+
+    def halved(_, args, output):
+        positions.append(output.last_hidden_state.shape[:2].numel())
+        return replace(output, last_hidden_state=output.last_hidden_state / 2)
+
+    with contextlib.ExitStack() as hooks:
+        for each in (ours.model, stock):
+            lm, low_rank = each.get_base_model(), each.model.model.layers[0].mlp.up_proj.lora_B.default
+            register, hook = {
+                "head": (lm.lm_head.register_forward_hook, lambda _, args, out: out.tanh()),
+                "before the head": (lm.lm_head.register_forward_pre_hook, lambda _, args: args[0] / 3),
+                "adapted model": (each.register_forward_hook, flattened),
+                "backbone": (lm.model.register_forward_hook, halved),
+                "every module": (register_module_forward_hook, functools.partial(scaled, low_rank)),
+            }[way]
+            hooks.enter_context(register(hook))
+        found, expected = ours(**inputs), stock_losses(stock)
+    torch.testing.assert_close(found, expected)
+    assert not before.allclose(expected) and all(count > len(ROWS) for count in positions[:1])
+
+
+def test_a_hook_on_a_yes_no_scorers_head_acts(model):
+    reranker = Reranker(model("qwen3"), template=tiny.TEMPLATE)
+    before = torch.tensor(reranker.score("a cat", tiny.WORDS[:3]))
+    reranker.scorer.base.lm_head.register_forward_hook(lambda _, args, out: out * 3)
+    torch.testing.assert_close(torch.tensor(reranker.score("a cat", tiny.WORDS[:3])), before * 3)
+
+
+def _at_stage_3(folder, adapter):
+    world = distributed.start()
+    cfg, model, inputs = built(folder, adapter, world, zero=3)
+    optimizer = torch.optim.AdamW(optim.groups(model, 1e-3))
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=deepspeed_config(cfg, model))
+    zero.adopt(engine)
+    base = models.base(model.model)
+    assert not has_users_hook([model.model, base, base.lm_head, base.model, *base.model.layers])
+    with pytest.raises(UserError, match="a copy would hold no weights"):
+        torch.optim.swa_utils.AveragedModel(model)
+    with base.lm_head.register_forward_hook(lambda _, args, out: out * 2):
+        losses = engine(**inputs)
+    engine.backward(losses.sum())
+    prompt = torch.tensor(ROWS[world.rank])[None]
+    return losses.tolist(), model.model.generate(prompt, max_new_tokens=2 + 6 * world.rank).tolist()
+
+
+def test_at_stage_3_ranks_generate_to_their_own_lengths_and_a_copy_is_refused(model, adapter):
+    stock = stock_model(model("llama"), adapter("llama"))
+    found = rig.on_ranks(2, _at_stage_3, model("llama"), adapter("llama"), seconds=60)
+    for rank, (_, ids) in enumerate(found):
+        assert ids == stock.generate(torch.tensor(ROWS[rank])[None], max_new_tokens=2 + 6 * rank).tolist()
+    stock.get_base_model().lm_head.register_forward_hook(lambda _, args, out: out * 2)
+    torch.testing.assert_close(torch.tensor(found[0][0]), stock_losses(stock))
+
+
+def test_an_adapter_that_trains_the_bases_biases_cannot_be_disabled():
+    adapted = peft.get_peft_model(tiny.build("bert"), peft.LoraConfig(bias="all"))
+    with pytest.raises(UserError, match="--lora-bias"), lora.disabled(adapted):
+        pass
 
 
 def _copies(folder, adapter):

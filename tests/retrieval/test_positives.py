@@ -10,7 +10,7 @@ from engine.embed.options import Embedding
 from engine.errors import UserError
 from engine.rerank import groups, losses
 from engine.rerank.options import Reranking
-from engine.retrieval import mining
+from engine.retrieval import labels, mining
 from engine.sampler import MegaBatchSampler
 
 import numpy as np
@@ -206,3 +206,19 @@ def test_a_reranker_says_how_much_its_epochs_will_see(size, epochs, tmp_path, ca
     pairs, positives = groups.expected_seen(train.sizes(), size, epochs)
     assert (pairs, positives) == pytest.approx(np.mean(counts, axis=0), abs=0.5)
     assert f"about {pairs:.0f} of the 86 pairs, and {positives:.0f} of the 33 positives" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "field", [{"similarity_score": 0.0}, {"relevant": False}, {"is_duplicate": 0}, {"gold_label": 0}]
+)
+@pytest.mark.parametrize("split", ["train", "score"])
+def test_a_pair_with_a_verdict_under_another_name_is_not_taken_as_positive(field, split, tmp_path):
+    path = tiny.write(tmp_path / "pairs.jsonl", [{"sentence1": "a cat", "sentence2": "the sun"} | field])
+    with pytest.raises(UserError, match=f"{next(iter(field))} is not read"):
+        data.read([str(path)], groups.Sources(), distributed.alone("cpu"), "data", split)
+
+
+def test_a_teachers_whole_scores_are_no_grades(tmp_path):
+    path = tiny.write(tmp_path / "lists.jsonl", [{"query": "a cat", "docs": ["a", "b", "c"], "scores": [9, 2, 1]}])
+    with pytest.raises(UserError, match="--positive-above"):
+        labels.refuse_unclear(data.read([str(path)], groups.Sources(), distributed.alone("cpu"), "data", "train"))

@@ -9,6 +9,7 @@ from engine.config import Options, flags
 from engine.embed import Embedder
 from engine.errors import UserError
 from engine.rerank import Reranker
+from recipes import lora_sft
 
 import pytest
 import rig
@@ -70,6 +71,22 @@ def test_so_does_init_from(runs, tmp_path):
     *refused, allowed = rig.launch(1, *onward, onward[0] | {"allow_mismatch": True}, ok=False)
     assert all(CHANGED in outcome.error and "--allow-mismatch" in outcome.error for outcome in refused)
     assert allowed.error is None and CHANGED in allowed.output
+
+
+def test_so_do_an_exported_adapter_and_a_wrong_base_that_is_named(runs, model, tmp_path, capsys):
+    run, uploaded = runs["lora_sft"], tmp_path / "uploaded"
+    cli.main(["export", str(run["out"] / "last"), "--adapter", "--base", str(model("llama")), "--out", str(uploaded)])
+    words = "predict", uploaded, "--base", run["model"], "--data", run["train"], "--out", tmp_path / "out"
+    assert CHANGED in refusal(capsys, *words)
+    (onward,) = rig.launch(1, run | {"init_from": uploaded, "out": tmp_path / "onward"}, ok=False)
+    assert CHANGED in onward.error
+
+
+def test_another_tools_adapter_is_not_put_on_the_recipes_default_model(model, adapter, tmp_path):
+    words = ["--init-from", str(adapter("llama")), "--out", str(tmp_path)]
+    with pytest.raises(UserError, match="was trained on .*: give --model"):
+        flags.parse(lora_sft.Config, words)
+    assert flags.parse(lora_sft.Config, [*words, "--model", str(model("llama"))]).init_from
 
 
 def test_a_model_with_no_word_on_pooling_embeds_only_when_asked(model, tmp_path):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+from decimal import Decimal
 from unittest.mock import patch
 
 from engine.sampler import MegaBatchSampler
@@ -13,9 +14,11 @@ from recipes import lora_grpo
 
 import edits
 import peft
+import pyarrow
 import pytest
 import rig
 import tiny
+from pyarrow import parquet
 from transformers import AutoTokenizer
 
 ROWS = [{"question": " ".join(tiny.WORDS[at : 2 * at + 1]), "answer": at} for at in range(6)]
@@ -187,10 +190,35 @@ def test_qlora_and_the_manuals_distillation_train(base, model, tmp_path):
         ("it is -3", "3", 0),
         ("1,2", 2, 1),
         ("", 0, 0),
+        ("0.00001", 1e-05, 1),
+        ("5", 1e-05, 0),
+        ("about .5", "0.5", 1),
+        ("about .5", "5", 0),
+        ("So it is...5", "5", 1),
+        ("−3", "3", 0),
+        ("-$5", "-5", 1),
     ],
 )
 def test_the_shipped_reward(text, answer, expected):
     assert lora_grpo.reward({"answer": answer}, text) == expected
+
+
+@pytest.mark.parametrize("answer", ["3/4", "four", [3, 7], "2 or 4"])
+def test_the_shipped_reward_refuses_an_answer_that_is_not_one_number(answer):
+    with pytest.raises(ValueError, match="not one number"):
+        lora_grpo.reward({"answer": answer}, "4")
+
+
+def test_doubtful_rows_are_refused_as_in_sft_and_any_other_field_reaches_the_reward(base, tmp_path):
+    row = {"question": "cat", "answer": "3"}
+    bare = tiny.write(tmp_path / "bare.jsonl", [{"prompt": "cat dog", "answer": "3"}])
+    weighted = tiny.write(tmp_path / "weighted.jsonl", [row | {"weight": 0}])
+    exact = tmp_path / "exact.parquet"
+    parquet.write_table(pyarrow.Table.from_pylist([row | {"answer": Decimal("2.50")}]), exact)
+    many = [base | {"train": train, "dev": train, "dry_run": True} for train in (bare, weighted, exact)]
+    bare, weighted, exact = rig.launch(1, *many, ok=False)
+    assert "--accept no-template" in bare.error and "weight is not read" in weighted.error
+    assert not exact.error and "2.50" in exact.output
 
 
 def test_rows_that_cannot_be_rewarded_are_refused_before_the_model_loads(base, tmp_path):
