@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from engine import log
 from engine.errors import require
@@ -57,6 +57,7 @@ def configure_loaded(model: PreTrainedModel) -> None:
 
 def move(model: ModuleT, device: torch.device) -> ModuleT:
     """`model.to(device)`, which transformers refuses for some quantised models. They load onto any GPU."""
+    layer: Any
     for layer in model.modules():
         if hasattr(layer, "init_8bit_state"):  # its scales are no parameters, and move only from its state
             if layer.weight.CB is not None:

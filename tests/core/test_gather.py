@@ -54,7 +54,7 @@ def _gather_everywhere(base, folders):
     return found
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_equals_the_unsharded_file_in_one_collective(model, tmp_path, ranks):
     folders = {kind: tmp_path / kind for kind in KINDS}
     for kind, options in KINDS.items():

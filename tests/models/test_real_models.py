@@ -12,6 +12,8 @@ from readers import read
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+pytestmark = pytest.mark.slow
+
 
 def test_untuned_minilm_on_trecqa_and_a_constant_scorer(public, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")

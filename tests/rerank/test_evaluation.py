@@ -97,7 +97,7 @@ def scored_pairs():
             )
         return collate(self, batch)
 
-    with patch.object(scorers.CrossEncoder, "collate", watched):
+    with patch.object(scorers.CrossEncoder, "collate", watched), rig.no_probe():
         yield seen
 
 
@@ -125,7 +125,8 @@ def test_each_pair_is_scored_once_over_the_ranks(model, rows, tmp_path):
 @contextlib.contextmanager
 def trained_queries():
     seen, encode = [], InputBuilder.encode
-    with patch.object(InputBuilder, "encode", lambda self, group: seen.append(group.query.text) or encode(self, group)):
+    noting = patch.object(InputBuilder, "encode", lambda self, one: seen.append(one.query.text) or encode(self, one))
+    with noting, rig.no_probe():
         yield seen
 
 

@@ -48,7 +48,7 @@ def check(model, adapter, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_any_ranks_stage_budget_and_checkpointing(check, ranks):
     # 24 tokens split every group, 70 hold about one, and 4096 hold them all.
     layouts = [(stage, budget) for stage in range(4) for budget in (24, 70, 4096)]
@@ -112,7 +112,7 @@ def scores_of_each_pass():
         seen[torch.is_grad_enabled()].append((scores.tolist(), inputs["tokens"]["input_ids"].numel()))
         return scores
 
-    with patch.object(scorers.CrossEncoder, "forward", watched):
+    with patch.object(scorers.CrossEncoder, "forward", watched), rig.no_probe():
         yield seen
 
 

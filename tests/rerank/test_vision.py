@@ -78,7 +78,9 @@ def stock_scorer(model, base, folder):
     return score
 
 
-@pytest.mark.parametrize("kind", tiny.VISION)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind == "idefics3")) for kind in tiny.VISION]
+)
 def test_gradients_with_pictures_on_one_rank_on_the_other_and_on_neither(kind, model, folder):
     every = [(mix, frozen, stage) for mix in MIXES for frozen in (True, False) for stage in (2, 3)]
     cases = every if kind == "idefics3" else [("first", True, 3), ("second", False, 3), ("first", False, 2)]

@@ -43,7 +43,10 @@ def copy_of_released(name, folder):
     return path
 
 
-@pytest.mark.parametrize(("version", "copied"), [("format-1", False), ("format-2", False), ("format-2", True)])
+@pytest.mark.parametrize(
+    ("version", "copied"),
+    [("format-1", False), ("format-2", False), pytest.param("format-2", True, marks=pytest.mark.slow)],
+)
 def test_stored_runs_resume(version, copied, tmp_path, monkeypatch):
     stored, table = FORMATS[version]
     work_in_a_copy(stored, tmp_path, monkeypatch)

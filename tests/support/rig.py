@@ -20,7 +20,7 @@ from unittest.mock import patch
 from benchmarks import common
 from benchmarks.ranks import CONTEXT, Job
 from engine import checkpoint, distributed, files, log, state
-from engine.checkpoint import store
+from engine.checkpoint import probe, store
 from engine.errors import Stopped, UserError
 from engine.log import Metrics, tracking
 
@@ -88,6 +88,11 @@ def after_step(number, action):
 
     with patch.object(checkpoint.Checkpoints, "resume", noting), patch.object(Metrics, "log", then):
         yield
+
+
+def no_probe():
+    """For a test that counts the model's calls: without the one whose outputs are stored for the export."""
+    return patch.object(probe, "take", lambda _: {})
 
 
 def scenario(stop_at=None, patches=contextlib.nullcontext, **options):
