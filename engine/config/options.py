@@ -20,7 +20,7 @@ class Data(Settings):
 
     train: tuple[str, ...] = flag((), "Training data. Without it, a small embedded set.", path=True)
     dev: tuple[str, ...] = flag((), "Dev sets, each as [NAME=]PATH.", path=True)
-    dry_run: bool = flag(False, "Check the data and show one rendered input, without training.", free=True)
+    dry_run: bool = flag(False, "Check the data and show a few rendered inputs, without training.", free=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,6 +18,7 @@ _DATA = re.compile(r"(?i)\.(jsonl?|ndjson|[ct]sv|txt|trec|parquet|arrow|feather|
 _BACKUP = re.compile(r"(?i)(^|[/._ -])(bak|backup|old|orig|copy|tmp)[\d/._ -]|\(\d+\)|~\$|cache-\w+\.arrow")
 _PLAIN_BACKUP = re.compile(r"(?i)(^|[/._ -])(bak|backups?)[\d_ -]*[./]|~\$|cache-\w+\.arrow")
 _NAMED_BACKUP = re.compile(r"(?i)[_ -]backups?[\d_ -]*\.[^/]*$")
+_PLAIN_COPY = re.compile(r"(?i)(^|[/._ -])(old|orig|copy|tmp)[\d_ -]*[./]")
 _MARKS_OF_COPIES = {"bak", "backup", "old", "orig", "copy", "tmp"}
 _NEVER_ROWS = re.compile(
     r"(?i)(^|/)(__MACOSX(/|$)|(readme|licen[cs]e)(\.md|\.txt)?$|(state|dataset_infos?|dataset_dict)\.json$)"
@@ -195,12 +196,13 @@ def _files_in(folder: Path) -> list[str]:
 
 
 def _copies(names: list[str]) -> list[str]:
-    """Names such as "data (1).csv" or data_old.csv beside data.csv, and unlike old_age.csv."""
+    """Names such as old/a.csv, data_old.csv, or "data (1).csv" beside data.csv, and unlike old_age.csv."""
     originals = {tuple(_words(name)) for name in names if not _BACKUP.search(name)}
-    marked = filter(_BACKUP.search, names)
-    return [
-        name for name in marked if tuple(word for word in _words(name) if word not in _MARKS_OF_COPIES) in originals
-    ]
+
+    def has_original(name: str) -> bool:
+        return tuple(word for word in _words(name) if word not in _MARKS_OF_COPIES) in originals
+
+    return [name for name in names if _PLAIN_COPY.search(name) or (_BACKUP.search(name) and has_original(name))]
 
 
 def _from_folder(folder: Path, source: str, split: str, loosely: bool, named: str = "") -> Listing:

@@ -47,8 +47,8 @@ def attach(
 ) -> peft.PeftModel | PreTrainedModel:
     """The model with the given adapter, or else a new one as `config` says; with `--full`, the model itself.
 
-    What `config` leaves open follows the model and the flags: the targets, the task type and the base's revision.
-    Without one, the `Lora` flags in `cfg` make it.
+    What `config` leaves open follows the model and the flags: the targets and the task type. The base's revision is
+    that of the files. Without one, the `Lora` flags in `cfg` make it.
 
     The modules in `whole` train fully, and those in `frozen` not at all. A new adapter also trains the rows of
     `tokens`, and of `--add-tokens`, in the embedding and the output head.
