@@ -97,8 +97,8 @@ def dropout(work: Work, path: str) -> list[Row]:
     """A group that is split over calls is scored twice, and its gradient is right only if both draw the same."""
     scores: dict[bool, list[Tensor]] = {False: [], True: []}  # by whether the pass has a graph
 
-    def note(engine: nn.Module, output: Tensor) -> None:
-        if engine.training:
+    def note(engine: deepspeed.DeepSpeedEngine, output: Tensor) -> None:
+        if engine.module.training:
             scores[torch.is_grad_enabled()].append(output.detach().float().cpu())
 
     flags = ("--loss", "softmax", "--dropout", 0.3, "--micro-tokens", SMALL_CALL // 4, "--max-steps", 2, "--lr", 1e-12)
