@@ -182,7 +182,7 @@ def token_rates(data: Path, cores: int) -> dict[str, Any]:
         return sum(len(encoding.ids) for batch in batches for encoding in backend.encode_batch_fast(batch))
 
     rates: dict[Callable[[], int], list[float]] = {ours: [], theirs: []}
-    for _ in range(3):
+    for _ in range(9):
         for work, own in rates.items():
             began = time.perf_counter()
             own.append(work() / (time.perf_counter() - began))
