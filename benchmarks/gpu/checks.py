@@ -23,7 +23,7 @@ import deepspeed
 import torch
 import transformers
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import Tensor
 
 ROOT = Path(__file__).parents[2]
 SMALL_CALL = 1024 if CUDA else 128  # tokens: several calls a step, and some groups split between calls
