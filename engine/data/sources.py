@@ -160,13 +160,21 @@ def splits_of(names: list[str], loosely: bool = False) -> dict[str, str | None]:
     return found
 
 
+def _is_a_topic(name: str, others: list[str]) -> bool:
+    """Whether it stands among several subjects that share no word with it, as blood_test beside heart and lungs."""
+    subjects = {frozenset(_words(Path(other).name)) for other in others}
+    return len(subjects) > 1 and all(words and words.isdisjoint(_words(Path(name).name)) for words in subjects)
+
+
 def doubt_splits(names: list[str]) -> list[Doubt]:
     """For names that may as well be subjects: testing.csv among other topics, or blood_test.csv beside train.csv."""
     found = splits_of(names)
     plain = _plain_splits(names)
     marked = [name for name in names if split_of(name)]
     if not any(found.values()):
-        unclear = marked if len(set(map(split_of, marked))) > 1 else []
+        unmarked = [name for name in names if name not in marked]
+        has_two_splits = len(set(map(split_of, marked))) > 1
+        unclear = [name for name in marked if has_two_splits or (unmarked and not _is_a_topic(name, unmarked))]
     elif len({tuple(_words(Path(name).name)) for name in names if found[name] and name not in marked}) > 1:
         unclear = [name for name in marked if _ALSO_SUBJECTS.intersection(_words(name))]
     else:  # a name that starts with its split, as dev_matched.tsv does, is plain beside another split

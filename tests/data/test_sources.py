@@ -130,6 +130,10 @@ def test_a_folders_test_split_and_backups_are_not_trained_on(tmp_path, capsys):
     [
         (["testing.jsonl", "deployment.jsonl", "security.jsonl"], "loose-names"),
         (["train.jsonl", "blood_test.jsonl"], "loose-names"),
+        (["data.jsonl", "reviews_test.jsonl"], "loose-names"),
+        (["imdb.jsonl", "reviews_test.jsonl"], "loose-names"),
+        (["reviews_all.jsonl", "tweets.jsonl", "reviews_test.jsonl"], "loose-names"),
+        (["reviews_train.jsonl", "reviews_holdout.jsonl"], "loose-names"),
         (["cloud_backup.jsonl", "email.jsonl"], "left-out"),
         (["train.jsonl", "old/b.jsonl"], "left-out"),
         (["train.jsonl", "train_v1_old.jsonl"], "left-out"),

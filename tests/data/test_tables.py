@@ -166,7 +166,8 @@ def test_a_folder_of_topics_is_read_whole():
         (["news.jsonl"], ["news_test.jsonl", "news.bak.jsonl"]),
         (["train-00000-of-00001-a09b74b3ef9c3b56.jsonl"], ["test_matched.jsonl"]),
         (["train/blood_test.jsonl", "train/heart.jsonl"], ["test/lungs.jsonl"]),
-        (["part (1).jsonl", "part (2).jsonl", "weight_training.jsonl"], []),
+        (["part (1).jsonl", "part (2).jsonl"], []),
+        (["diet.jsonl", "sleep.jsonl", "weight_training.jsonl"], []),
     ],
 )
 def test_the_training_files_of_a_folder(read, others, tmp_path, capsys):
