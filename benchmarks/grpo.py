@@ -8,6 +8,7 @@ A step is sampling, scoring, backward and the update. Each side draws its own an
 import itertools
 import tempfile
 import time
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ from benchmarks.common import CUDA, DTYPE, PRECISION, SMOLLM
 from benchmarks.embed import reuse_freed_memory
 from benchmarks.sets import Row
 from engine.sampler import MegaBatchSampler, mega_batches
-from recipes.lora_grpo import reward
+from recipes import lora_grpo
 
 import peft
 import torch
@@ -38,9 +39,9 @@ class Config:
     """What to measure."""
     steps: int = 10 if CUDA else 2
     """Timed steps of each contender."""
-    questions: int = 16 if CUDA else 2
+    questions: int = 16 if CUDA else 8
     """Of a step, with 8 answers each."""
-    max_new_tokens: int = 256 if CUDA else 128
+    max_new_tokens: int = 256
     """Of an answer."""
     calls: tuple[int, ...] = (16, 64) if CUDA else (4,)
     """The answers a training call that TRL is tried with. It samples all of a step's at once."""
@@ -68,15 +69,17 @@ def _seconds_a_step(train: Callable[[], object], steps: int) -> float:
     return (ticks[-1] - ticks[0]) / steps
 
 
-def ours(cfg: Config, rows: list[Row]) -> Row:
-    """The recipe at its defaults."""
+def ours(cfg: Config, rows: list[Row], trains_all: bool) -> Row:
+    """The recipe at its defaults. With `trains_all` the rewards are noise, so no group is spared its backward pass."""
+    if trains_all:
+        lora_grpo.reward = lambda row, text: zlib.crc32(text.encode()) / 2**32
     history: list[Row] = []
     with tempfile.TemporaryDirectory() as scratch:
         argv = ["--train", common.write_rows(Path(scratch, "rows.jsonl"), rows), "--batch-size", cfg.questions]
         argv += ["--max-new-tokens", cfg.max_new_tokens, "--lr", LR, "--precision", PRECISION]
         seconds = _seconds_a_step(lambda: history.extend(common.history("lora_grpo", *argv)), cfg.steps)
     means = {name: sum(row[name] for row in history) / cfg.steps for name in ("length", "reward")}
-    return {"contender": "zeroloop", "s a step": seconds} | means
+    return {"contender": "zeroloop, all groups trained" if trains_all else "zeroloop", "s a step": seconds} | means
 
 
 def trl(cfg: Config, rows: list[Row], call: int) -> Row:
@@ -85,7 +88,8 @@ def trl(cfg: Config, rows: list[Row], call: int) -> Row:
     from trl import GRPOConfig, GRPOTrainer
 
     def rewards(completions: list[list[Row]], answer: list[str], **_: Any) -> list[float]:
-        return [reward({"answer": own}, turns[0]["content"]) for turns, own in zip(completions, answer, strict=True)]
+        texts = [turns[0]["content"] for turns in completions]
+        return [lora_grpo.reward({"answer": own}, text) for text, own in zip(texts, answer, strict=True)]
 
     reuse_freed_memory()
     order = itertools.chain(*mega_batches(MegaBatchSampler(len(rows), cfg.questions), 0, cfg.steps))
@@ -129,8 +133,10 @@ def main(cfg: Config) -> None:
     """Run what is asked for."""
     if "speed" in cfg.work:
         rows = sets.json_lines(cfg.data / "gsm8k/train_first3000.jsonl")[: cfg.steps * cfg.questions]
-        results = [common.run(ours, cfg, rows), *(common.run(trl, cfg, rows, call, join=False) for call in cfg.calls)]
-        fastest = min(result["s a step"] for result in results[1:])
+        results = [common.run(ours, cfg, rows, trains_all) for trains_all in (False, True)]
+        peers = [common.run(trl, cfg, rows, call, join=False) for call in cfg.calls]
+        fastest = min(peer["s a step"] for peer in peers)
+        results += peers
         common.report("grpo-speed", [result | {"of TRL's": result["s a step"] / fastest} for result in results])
     if "reward" in cfg.work:
         common.report("grpo-reward", [common.run(held_out_reward, seed) for seed in cfg.seeds])

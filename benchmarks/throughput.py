@@ -1,4 +1,4 @@
-"""Training speed against an expert's sorted loop, sentence-transformers and TRL, on the same steps.
+"""Training speed against a tuned, length-sorted loop, sentence-transformers and TRL, on the same steps.
 
 Contenders take turns, each in a fresh process. The first step of each is a warm-up, and is not timed.
 """
