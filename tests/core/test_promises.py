@@ -70,7 +70,12 @@ def stock_metric(name, base, folder, rows):
     return "dev/AP", reference.mean_average_precision(reference.scorer(model, base), rows)
 
 
-@pytest.mark.parametrize("name", RECIPES)
+VARIANTS = ("yes-no", "new head", "residual prompt", "full")  # of recipes that the quick tests run otherwise
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in VARIANTS else name for name in RECIPES]
+)
 def test_promises(name, model, tmp_path):
     kind, make, own = RECIPES[name]
     data = {

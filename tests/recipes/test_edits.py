@@ -110,6 +110,7 @@ def test_deepspeeds_muon_at_every_stage(base, tmp_path):
         rig.assert_close(change, {name: expected[name] - start[name] for name in change}, 0.1, outcome.out)
 
 
+@pytest.mark.slow
 def test_own_state_a_logged_value_and_a_head(base, rows, tmp_path, capsys):
     remembering = edits.edited(tmp_path, "lora_rerank", PAGE, "State of your own", "One more logged value")
     with_head = edits.edited(tmp_path, "lora_rerank", PAGE, "A head beside the model")
