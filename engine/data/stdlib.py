@@ -72,9 +72,15 @@ def _search(split: str, rng: random.Random, document: Callable[[Definition], str
                 yield {"query": function.summary, "pos": [positive], "neg": rng.sample(others, negatives)}
 
 
+def _held_out(split: str) -> set[str]:
+    """The summaries that a split leaves out: dev's, some of which other modules have too, are not trained on."""
+    return {each.summary for module in modules("dev") for each in module} if split == "train" else set()
+
+
 def signature_search(split: str, rng: random.Random) -> Iterator[Row]:
     """For rerankers: a summary against `def` lines, which leave an untuned model room to improve."""
-    return _search(split, rng, lambda function: function.signature)
+    held_out = _held_out(split)
+    return (row for row in _search(split, rng, lambda function: function.signature) if row["query"] not in held_out)
 
 
 def code_search(split: str, rng: random.Random) -> Iterator[Row]:
@@ -83,8 +89,8 @@ def code_search(split: str, rng: random.Random) -> Iterator[Row]:
 
 
 def code_pairs(split: str, rng: random.Random) -> Iterator[Row]:
-    """For embedders: a summary and its function, with no negatives. No summary of dev is trained on."""
-    held_out = {each.summary for module in modules("dev") for each in module} if split == "train" else set()
+    """For embedders: a summary and its function, with no negatives."""
+    held_out = _held_out(split)
     for functions in map(short_functions, modules(split)):
         for function in functions:
             if function.summary not in held_out:
