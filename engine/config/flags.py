@@ -62,7 +62,8 @@ def merge_settings(config: type[OptionsT], saved: Mapping[str, Any], typed: Mapp
     """Command-line values override saved ones."""
     cfg = command_line.build(config, {**saved, **typed})
     planned = tuple(name for name in _PLANNABLE if getattr(cfg, name) is None)
-    derived = {*saved.get("derived", ())} - typed.keys() | {*typed.get("derived", ())}
+    derived = {name for name in saved.get("derived", ()) if name not in typed}
+    derived |= set(typed.get("derived", ()))
     derived |= {name for name in _DERIVED if getattr(cfg, name, 0) is None}
     return replace(cfg, planned=planned, derived=tuple(sorted(derived)))
 

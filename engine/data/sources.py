@@ -169,7 +169,6 @@ def _is_a_topic(name: str, others: list[str]) -> bool:
 def doubt_splits(names: list[str]) -> list[Doubt]:
     """For names that may as well be subjects: testing.csv among other topics, or blood_test.csv beside train.csv."""
     found = splits_of(names)
-    plain = _plain_splits(names)
     marked = [name for name in names if split_of(name)]
     if not any(found.values()):
         unmarked = [name for name in names if name not in marked]
@@ -178,6 +177,7 @@ def doubt_splits(names: list[str]) -> list[Doubt]:
     elif len({tuple(_words(Path(name).name)) for name in names if found[name] and name not in marked}) > 1:
         unclear = [name for name in marked if _ALSO_SUBJECTS.intersection(_words(name))]
     else:  # a name that starts with its split, as dev_matched.tsv does, is plain beside another split
+        plain = _plain_splits(names)
         unclear = [name for name in marked if name not in plain and _words(Path(name).name)[0] not in _SPLITS]
     problem = f"can't tell whether {', '.join(unclear[:10])} {'are splits' if unclear[1:] else 'is a split'}"
     return [Doubt("loose-names", problem, "name what to read, one by one or with a glob")] if unclear else []
