@@ -134,6 +134,7 @@ def test_a_folders_test_split_and_backups_are_not_trained_on(tmp_path, capsys):
         (["imdb.jsonl", "reviews_test.jsonl"], "loose-names"),
         (["reviews_all.jsonl", "tweets.jsonl", "reviews_test.jsonl"], "loose-names"),
         (["reviews_train.jsonl", "reviews_holdout.jsonl"], "loose-names"),
+        (["part (1).jsonl", "part (2).jsonl", "weight_training.jsonl"], "loose-names"),
         (["cloud_backup.jsonl", "email.jsonl"], "left-out"),
         (["train.jsonl", "old/b.jsonl"], "left-out"),
         (["train.jsonl", "train_v1_old.jsonl"], "left-out"),
